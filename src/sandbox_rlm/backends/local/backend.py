@@ -1,0 +1,59 @@
+"""The local backend's settings."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sandbox_rlm.backends.base import BackendError, Listing, Sandbox, Spec
+from sandbox_rlm.backends.local.proof import refusal
+from sandbox_rlm.backends.local.sandbox import LocalSandbox
+
+_DEFAULT_MEMORY_MB = 4096
+_LEAST_MEMORY_MB = 64
+_MOST_MEMORY_MB = 2**30
+
+
+@dataclass(kw_only=True, unsafe_hash=True)
+class LocalBackend:
+    """Runs the host's Python, with its installed packages, confined by the operating system.
+
+    Args:
+        memory_mb: The cap on a sandbox's memory, in MiB. By default 4096, or half the machine's memory if that is less.
+    """
+
+    memory_mb: int | None = None
+    name: str = field(default="local", init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.memory_mb is None:
+            return
+        if isinstance(self.memory_mb, bool) or not isinstance(self.memory_mb, int):
+            raise TypeError(f"memory_mb must be a whole number of MiB, not {self.memory_mb!r}")
+        if not _LEAST_MEMORY_MB <= self.memory_mb <= _MOST_MEMORY_MB:
+            raise ValueError(f"memory_mb must be from {_LEAST_MEMORY_MB} to {_MOST_MEMORY_MB}, not {self.memory_mb}")
+
+    async def create(self, spec: Spec) -> Sandbox:
+        if spec.template is not None:
+            raise BackendError(
+                f"The local backend runs this machine's Python and has no template {spec.template!r}. "
+                'Leave `template` out, or use backend="e2b" or backend="superserve".'
+            )
+        if sys.platform not in ("linux", "darwin"):
+            raise BackendError(refusal(f"it needs Linux or macOS, and this is {sys.platform}"))
+        try:
+            return LocalSandbox(spec, self.memory_mb or _default_memory_mb())
+        except OSError as error:
+            raise BackendError(refusal(error)) from error
+
+    def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
+        """Nothing: a local sandbox cannot outlive its host, so there are no strays to find."""
+        return []
+
+    def delete(self, sandbox_id: str) -> None:
+        """Nothing to do, for the same reason."""
+
+
+def _default_memory_mb() -> int:
+    installed_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    return min(_DEFAULT_MEMORY_MB, installed_mb // 2)

@@ -1,0 +1,133 @@
+"""The supervisor's means on Linux: confining the guest, and finding its processes."""
+
+import os
+import resource
+import struct
+
+from sandbox_rlm.backends.local import landlock, namespaces, scratch, syscalls
+from sandbox_rlm.backends.local.plan import Plan
+from sandbox_rlm.backends.local.proof import prove_then_exec
+from sandbox_rlm.guest import seccomp
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_CAPABILITY_VERSION_3 = 0x20080522
+_SIGKILL = 9
+
+
+def adopt_orphans() -> None:
+    """Keep a process that forks twice among our descendants."""
+    seccomp.call("prctl", _PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    seccomp.call("prctl", _PR_SET_PDEATHSIG, _SIGKILL)
+
+
+def isolate(plan: Plan) -> bool:
+    """Continue as the first process of new namespaces. After False, this process is fit only to exit."""
+    try:
+        namespaces.enter(scratch.guest_directory(plan.root), plan.network, plan.memory)
+    except OSError:
+        return False
+    die_with_parent()
+    if os.fork():
+        os.wait()
+        os._exit(0)
+    return True
+
+
+def exec_confined(plan: Plan, port: int, outsiders: list[int], isolated: bool) -> None:
+    die_with_parent()
+    _volunteer_for_oom_killer()
+    readable = [*plan.readable, "/proc"] if isolated and namespaces.mount_proc() else plan.readable
+    version = landlock.version()
+    seccomp.forgo_new_privileges()
+    landlock.restrict(version, readable, scratch.guest_directory(plan.root), private_shm=isolated)
+    seccomp.call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+    rules = syscalls.basic(plan.network)
+    if not isolated:
+        rules += syscalls.in_place_of_namespaces()
+        if version < landlock.COVERS_TRUNCATION:
+            rules += syscalls.against_truncation()
+        if version < landlock.COVERS_SIGNALS:
+            rules += syscalls.against_signals(outsiders)
+    seccomp.install(rules, newer_calls=seccomp.ABSENT)
+    # Unlike RLIMIT_AS, this ignores address space that is only reserved, of which threads take a great deal.
+    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    limit = plan.memory if ceiling == resource.RLIM_INFINITY else min(plan.memory, ceiling)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    prove_then_exec(plan.root, port, plan.network, plan.command, plan.env)
+
+
+def kill_all(plan: Plan, keeper: int) -> None:
+    """Kill until no child is left. Orphans become our children, so that means no descendant is."""
+    while True:
+        for pid in _descendants():
+            try:  # noqa: SIM105
+                os.kill(pid, _SIGKILL)
+            except ProcessLookupError:
+                pass
+        try:
+            os.wait()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+
+
+def is_over_memory(plan: Plan) -> bool:
+    """Whether the processes together hold too much. One that only allocates gets its MemoryError first."""
+    allowed = plan.memory + plan.memory // 4
+    resident = {pid: _bytes(f"/proc/{pid}/status", (b"RssAnon:", b"RssShmem:")) for pid in _descendants()}
+    if sum(resident.values()) <= allowed:
+        return False
+    # That counted the pages of a forked process twice. The exact figure is slower to get, and a process can hide it.
+    shares = (_bytes(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) for pid in resident)
+    return sum(share or rough for share, rough in zip(shares, resident.values(), strict=True)) > allowed
+
+
+def _volunteer_for_oom_killer() -> None:
+    try:
+        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"1000")
+    except OSError:
+        pass
+
+
+def _descendants() -> list[int]:
+    me = os.getpid()
+    # Some kernels are built without the lists of children, which leaves asking every process for its parent.
+    by_parent = None if os.path.exists(f"/proc/{me}/task/{me}/children") else _children_by_parent()
+    found = [me]
+    for pid in found:
+        found += _children(pid) if by_parent is None else by_parent.pop(pid, [])
+    return found[1:]
+
+
+def _children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        if after_name := _read(f"/proc/{name}/stat").rpartition(b")")[2].split():
+            children.setdefault(int(after_name[1]), []).append(int(name))
+    return children
+
+
+def _bytes(path: str, fields: tuple[bytes, ...]) -> int:
+    return sum(int(line.split()[1]) << 10 for line in _read(path).split(b"\n") if line.startswith(fields))
+
+
+def _read(path: str) -> bytes:
+    """A file under /proc, or nothing if its process has gone."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""

@@ -1,0 +1,114 @@
+"""The supervisor's means on macOS: `sandbox-exec`, and finding the processes it confines. Not yet run on a Mac."""
+
+import ctypes
+import os
+import struct
+import sys
+
+from sandbox_rlm.backends.local import proof, scratch
+from sandbox_rlm.backends.local.plan import Plan
+
+_SANDBOX_EXEC = "/usr/bin/sandbox-exec"
+# The sysctls are listed because kern.procargs2 would give away the environment of the user's other processes.
+_PROFILE = """
+(version 1)
+(deny default)
+(allow process-fork process-exec file-read-metadata ipc-posix-sem)
+(allow signal process-info* (target same-sandbox))
+(allow sysctl-read
+  (sysctl-name-prefix "hw.") (sysctl-name-prefix "machdep.cpu.") (sysctl-name-prefix "kern.os")
+  (sysctl-name-prefix "kern.sysv.")
+  (sysctl-name "kern.argmax" "kern.hostname" "kern.maxfilesperproc" "kern.ngroups" "kern.secure_kernel"
+               "kern.usrstack64" "kern.version" "sysctl.proc_translated" "vm.loadavg"))
+(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
+(allow file-read* (literal "/") (literal (param "PLAN")))
+(allow file-read* file-write-data (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))
+(allow file-read* file-write* file-map-executable (subpath (param "WRITABLE")))
+(deny file-write-flags file-write-acl (subpath (param "WRITABLE")))
+"""
+# Names are resolved by mDNSResponder, so its socket is the one unix socket that can be reached.
+_NETWORK = """
+(allow network-outbound (remote ip "*:*") (literal "/private/var/run/mDNSResponder"))
+(allow network-bind network-inbound (local ip "*:*"))
+(allow system-socket (require-all (socket-domain AF_SYSTEM) (socket-protocol 2)))
+(allow mach-lookup (global-name "com.apple.SystemConfiguration.DNSConfiguration")
+                   (global-name "com.apple.SystemConfiguration.configd") (global-name "com.apple.trustd.agent"))
+"""
+_FILTER_PATH = 1
+_MOST_PROCESSES = 100_000
+_USAGE_SIZE, _FOOTPRINT_OFFSET = 96, 72
+_SIGKILL = 9
+
+_libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """macOS cannot; `_members` finds them anyway."""
+
+
+def die_with_parent() -> None:
+    """macOS cannot."""
+
+
+def isolate(plan: Plan) -> bool:
+    """There are no namespaces to try, and so nothing to fail."""
+    return True
+
+
+def exec_confined(plan: Plan, port: int, outsiders: list[int], isolated: bool) -> None:
+    with open(proof.__file__, encoding="utf-8") as file:
+        check = [sys.executable, "-I", "-S", "-X", "utf8", "-c", file.read(), plan.root, str(port)]
+    os.chdir("/")  # Python asks for its working directory, which therefore has to be readable.
+    os.execve(_SANDBOX_EXEC, [_SANDBOX_EXEC, *profile_arguments(plan), *check], {})
+
+
+def profile_arguments(plan: Plan) -> list[str]:
+    """Paths go in as parameters, so that none needs quoting."""
+    readable = {f"READABLE_{index}": path for index, path in enumerate(plan.readable)}
+    parameters = {"PLAN": f"{plan.root}/plan", "WRITABLE": scratch.guest_directory(plan.root), **readable}
+    grants = "".join(f'(allow file-read* file-map-executable (subpath (param "{name}")))\n' for name in readable)
+    arguments = ["-p", _PROFILE + grants + (_NETWORK if plan.network else "")]
+    for name, path in parameters.items():
+        arguments += ["-D", f"{name}={path}"]
+    return arguments
+
+
+def kill_all(plan: Plan, keeper: int) -> None:
+    # The keeper's group first, for a guest that has not entered its sandbox yet.
+    targets, killed = {keeper, -keeper}, set[int]()
+    while targets:
+        for target in sorted(targets, reverse=True):
+            try:  # noqa: SIM105
+                os.kill(target, _SIGKILL)
+            except (ProcessLookupError, PermissionError):
+                pass
+        killed |= targets
+        targets = set(_members(plan)) - killed
+    os.waitpid(keeper, 0)
+
+
+def is_over_memory(plan: Plan) -> bool:
+    """This is the only cap: macOS does not apply RLIMIT_DATA to what malloc maps."""
+    total = 0
+    for pid in _members(plan):
+        usage = ctypes.create_string_buffer(_USAGE_SIZE)
+        if _libc.proc_pid_rusage(pid, 0, usage) == 0:
+            total += struct.unpack_from("Q", usage, _FOOTPRINT_OFFSET)[0]
+    return total > plan.memory
+
+
+def _members(plan: Plan) -> list[int]:
+    """Whatever their parent or session, only this sandbox's processes may read its plan but not the file beside it."""
+    check = _libc.sandbox_check
+    check.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_int]  # The path is variadic, which matters on arm64.
+    flags = _FILTER_PATH | ctypes.c_int.in_dll(_libc, "SANDBOX_CHECK_NO_REPORT").value
+    allowed, denied = os.fsencode(f"{plan.root}/plan"), os.fsencode(f"{plan.root}/canary")
+    pids = (ctypes.c_int * _MOST_PROCESSES)()
+    count = _libc.proc_listallpids(pids, ctypes.sizeof(pids))
+    return [
+        pid
+        for pid in pids[: max(count, 0)]
+        if pid > 1
+        and check(pid, b"file-read-data", flags, denied) == 1
+        and check(pid, b"file-read-data", flags, allowed) == 0
+    ]

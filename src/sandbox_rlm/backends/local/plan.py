@@ -1,0 +1,31 @@
+"""What the host and the supervisor tell each other."""
+
+import marshal
+
+# From the host. Closing the channel is not enough to say STOP, because a forked copy of the host may hold it open.
+START, STOP = b"+", b"-"
+# To the host, once: this, or the guest's return code in decimal.
+OVER_MEMORY = b"memory"
+
+
+class Plan:
+    """What to run and what it may reach. It travels in a file, since other users can read a command line."""
+
+    def __init__(
+        self, root: str, command: list[str], env: dict[str, str], readable: list[str], network: bool, memory: int
+    ) -> None:
+        self.root = root
+        self.command = command
+        self.env = env
+        self.readable = readable
+        self.network = network
+        self.memory = memory
+
+    def save(self) -> None:
+        with open(f"{self.root}/plan", "xb") as file:
+            file.write(marshal.dumps(vars(self)))
+
+    @staticmethod
+    def load(root: str) -> "Plan":
+        with open(f"{root}/plan", "rb") as file:
+            return Plan(**marshal.loads(file.read()))

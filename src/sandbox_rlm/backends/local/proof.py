@@ -1,0 +1,68 @@
+"""The check that stands between confinement and the guest's first instruction.
+
+On macOS this file's text is run inside `sandbox-exec`, so it imports nothing of ours.
+"""
+
+import _socket
+import marshal
+import os
+import sys
+
+REFUSED = 125
+
+
+def refusal(reason: object) -> str:
+    return (
+        f"The local backend cannot confine Python on this machine: {reason}. "
+        'It never runs code unconfined; use a cloud sandbox with backend="e2b" or backend="superserve".'
+    )
+
+
+class Decoys:
+    """A file and two listeners that an unconfined process can reach. Made in the current directory."""
+
+    def __init__(self) -> None:
+        os.close(os.open("canary", os.O_WRONLY | os.O_CREAT, 0o600))
+        self._unix = _socket.socket(_socket.AF_UNIX)
+        self._unix.bind("listener")  # Relative, because a socket's path is limited to about 100 bytes.
+        self._unix.listen()
+        self._tcp = _socket.socket(_socket.AF_INET)
+        self._tcp.bind(("127.0.0.1", 0))
+        self._tcp.listen()
+        self.port: int = self._tcp.getsockname()[1]
+
+
+def prove_then_exec(root: str, port: int, network: bool, command: list[str], env: dict[str, str]) -> None:
+    os.chdir(root)
+    os.stat("canary")
+    for verb, flags in (("read", os.O_RDONLY), ("write", os.O_WRONLY)):
+        try:
+            os.open("canary", flags)
+        except OSError:
+            continue
+        raise OSError(f"a confined process could still {verb} a file outside its sandbox")
+    if _connects(_socket.AF_UNIX, "listener"):
+        raise OSError("a confined process could still reach a unix socket")
+    if not network and _connects(_socket.AF_INET, ("127.0.0.1", port)):
+        raise OSError("a confined process could still reach the network")
+    os.chdir("guest/work")
+    os.execve(command[0], command, env)
+
+
+def _connects(family: int, address: str | tuple[str, int]) -> bool:
+    """Only being forbidden counts as a no; any other failure proves nothing, and is raised."""
+    try:
+        _socket.socket(family).connect(address)
+    except PermissionError:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    try:
+        with open(f"{sys.argv[1]}/plan", "rb") as file:
+            plan = marshal.loads(file.read())
+        prove_then_exec(plan["root"], int(sys.argv[2]), plan["network"], plan["command"], plan["env"])
+    except (OSError, ValueError) as error:
+        print(refusal(error), file=sys.stderr)
+        sys.exit(REFUSED)

@@ -1,0 +1,205 @@
+"""The host's end of one local sandbox.
+
+It holds bare descriptors instead of asyncio's transports, whose finalisers would kill the process and unregister its
+pipes when a forked copy of the host collects them.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from sandbox_rlm.backends.base import BackendError, Receiver, SandboxGone, Spec
+from sandbox_rlm.backends.local import policy, scratch
+from sandbox_rlm.backends.local.exits import watch_exit
+from sandbox_rlm.backends.local.plan import OVER_MEMORY, START, STOP, Plan
+
+_LAUNCHER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "launch.py")
+_READ_SIZE = 2**16
+_MOST_A_PIPE_HOLDS = 2**20
+
+
+class LocalSandbox:
+    is_local = True
+    must_shut_sockets = False
+
+    def __init__(self, spec: Spec, memory_mb: int) -> None:
+        self._spec = spec
+        self._memory_mb = memory_mb
+        self._readable = policy.readable_paths(spec.network)
+        self._loop = asyncio.get_running_loop()
+        self._owner = os.getpid()
+        self._receivers: dict[int, Receiver] = {}
+        self._outcome: asyncio.Future[str] = self._loop.create_future()
+        self._has_room = asyncio.Event()
+        self._closed = False
+        self._root = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-rlm-"))
+        self.id = f"local-{os.path.basename(self._root).removeprefix('sandbox-rlm-')}"
+        try:
+            scratch.lay_out(self._root)
+            self._start_supervisor()
+        except BaseException:
+            with suppress(OSError):
+                scratch.remove(self._root)
+            raise
+        self._loop.add_reader(self._control, self._on_report)
+        self._loop.add_reader(self._supervisor_exit, self._on_report)
+
+    async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
+        self._check_open()
+        env = policy.guest_environment(scratch.guest_directory(self._root), self._memory_mb, self._spec.env)
+        command = [sys.executable, *arguments]
+        try:
+            Plan(self._root, command, env, self._readable, self._spec.network, self._memory_mb << 20).save()
+        except OSError as error:
+            raise BackendError(f"Cannot start the local sandbox: {error}") from error
+        self._receivers = {self._stdout: on_stdout, self._stderr: on_stderr}
+        for pipe in self._receivers:
+            self._loop.add_reader(pipe, self._deliver, pipe)
+        self._tell(START)
+        if self._outcome.done():
+            self._drain()
+
+    async def send(self, data: bytes) -> None:
+        """What a process that has ended cannot take is dropped: `wait` has the better explanation."""
+        self._check_open()
+        rest = memoryview(data)
+        while rest and not self._outcome.done():
+            try:
+                rest = rest[os.write(self._stdin, rest) :]
+            except BrokenPipeError:
+                return
+            except BlockingIOError:
+                await self._wait_for_room()
+
+    async def wait(self) -> str:
+        return await asyncio.shield(self._outcome)
+
+    async def upload(self, path: str, data: bytes) -> None:
+        self._check_open()
+        try:
+            scratch.write_file(self._root, path, data)
+        except (OSError, ValueError) as error:
+            raise BackendError(f"Cannot write {path!r} in the local sandbox: {error}") from error
+
+    async def renew(self, seconds: int) -> None:
+        """Nothing expires here."""
+
+    async def close(self) -> None:
+        if self._closed or os.getpid() != self._owner:
+            return
+        self._closed = True
+        self._tell(STOP)
+        self._finish("the sandbox was closed")
+        self._loop.remove_writer(self._stdin)
+        for pipe in (self._stdout, self._stderr):
+            self._loop.remove_reader(pipe)
+        exited = asyncio.Event()
+        self._loop.add_reader(self._supervisor_exit, exited.set)
+        try:
+            await exited.wait()
+        finally:
+            self._loop.remove_reader(self._supervisor_exit)
+            for descriptor in (self._stdin, self._stdout, self._stderr, self._control, self._supervisor_exit):
+                os.close(descriptor)
+        self._supervisor.wait()
+        with suppress(OSError):
+            scratch.remove(self._root)  # Still there only if something killed the supervisor.
+
+    def _start_supervisor(self) -> None:
+        """Start it before there is anything to run, so that the directory never lacks someone to remove it."""
+        with ExitStack() as theirs, ExitStack() as ours:
+
+            def share(our_end: int, their_end: int) -> tuple[int, int]:
+                ours.callback(os.close, our_end)
+                theirs.callback(os.close, their_end)
+                os.set_blocking(our_end, False)
+                return our_end, their_end
+
+            self._stdin, stdin = share(*reversed(os.pipe()))
+            self._stdout, stdout = share(*os.pipe())
+            self._stderr, stderr = share(*os.pipe())
+            self._control, control = share(*(end.detach() for end in socket.socketpair()))
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", _LAUNCHER, self._root, str(self._owner), str(control)],
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=[control],
+                cwd=self._root,
+                env=policy.loader_environment(),
+                start_new_session=True,
+            )
+            try:
+                self._supervisor_exit = watch_exit(self._supervisor.pid)
+            except OSError:
+                self._supervisor.kill()
+                self._supervisor.wait()
+                raise
+            ours.pop_all()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise SandboxGone(f"The local sandbox {self.id} is closed.")
+
+    def _tell(self, order: bytes) -> None:
+        with suppress(ConnectionError):
+            os.write(self._control, order)
+
+    async def _wait_for_room(self) -> None:
+        self._has_room.clear()
+        self._loop.add_writer(self._stdin, self._has_room.set)
+        try:
+            await self._has_room.wait()
+        finally:
+            if not self._closed:  # Otherwise the number may already belong to another file.
+                self._loop.remove_writer(self._stdin)
+
+    def _deliver(self, pipe: int, size: int = _READ_SIZE) -> None:
+        try:
+            data = os.read(pipe, size)
+        except BlockingIOError:
+            return
+        if data:
+            self._receivers[pipe](data)
+        else:
+            self._loop.remove_reader(pipe)
+
+    def _drain(self) -> None:
+        for pipe in self._receivers:
+            self._deliver(pipe, _MOST_A_PIPE_HOLDS)
+
+    def _on_report(self) -> None:
+        try:
+            report = os.read(self._control, 64)
+        except OSError:
+            report = b""
+        try:
+            self._drain()
+        finally:
+            self._finish(self._describe(report))
+
+    def _finish(self, outcome: str) -> None:
+        self._loop.remove_reader(self._control)
+        self._loop.remove_reader(self._supervisor_exit)
+        self._has_room.set()
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    def _describe(self, report: bytes) -> str:
+        if not report:
+            return "the sandbox's supervisor process died"
+        if report == OVER_MEMORY:
+            return f"killed for using more than {self._memory_mb} MiB of memory; LocalBackend(memory_mb=...) sets that"
+        code = int(report)
+        if code >= 0:
+            return f"exit status {code}"
+        try:
+            return f"killed by {signal.Signals(-code).name}"
+        except ValueError:
+            return f"killed by signal {-code}"

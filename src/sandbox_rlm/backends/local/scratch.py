@@ -1,0 +1,75 @@
+"""A sandbox's directory, handled from outside it, where nothing the guest left there can be trusted.
+
+The guest writes only under `<root>/guest`. The plan and the decoys lie beside that, out of its reach.
+"""
+
+import os
+
+
+def guest_directory(root: str) -> str:
+    return f"{root}/guest"
+
+
+def lay_out(root: str) -> None:
+    for name in ("", "work", "home", "tmp"):
+        os.mkdir(f"{guest_directory(root)}/{name}", 0o700)
+
+
+def write_file(root: str, path: str, data: bytes) -> None:
+    """Write a new file inside the guest's directory, following no link and opening nothing the guest made."""
+    top = guest_directory(root)
+    *parents, name = parts = path.removeprefix(f"{top}/").split("/")
+    if not path.startswith(f"{top}/") or ".." in parts:
+        raise PermissionError("it is outside the sandbox")
+    directory = _open_directory(top)
+    try:
+        for parent in filter(None, parents):
+            try:  # noqa: SIM105
+                os.mkdir(parent, 0o700, dir_fd=directory)
+            except FileExistsError:
+                pass
+            directory, above = _open_directory(parent, directory), directory
+            os.close(above)
+        try:  # noqa: SIM105
+            os.unlink(name, dir_fd=directory)
+        except FileNotFoundError:
+            pass
+        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=directory), "wb") as file:
+            file.write(data)
+    finally:
+        os.close(directory)
+
+
+def remove(root: str) -> None:
+    """Delete the tree whatever its modes and depth: subdirectories are moved up to the root instead of entered."""
+    top = _open_directory(root)
+    try:
+        pending = _empty(top, top)
+        while pending:
+            name = pending.pop()
+            directory = _open_directory(name, top)
+            try:
+                pending += _empty(directory, top)
+            finally:
+                os.close(directory)
+            os.rmdir(name, dir_fd=top)
+    finally:
+        os.close(top)
+    os.rmdir(root)
+
+
+def _empty(directory: int, top: int) -> list[str]:
+    """Delete a directory's files, move its subdirectories to `top`, and return their new names."""
+    moved = []
+    for entry in list(os.scandir(directory)):
+        if entry.is_dir(follow_symlinks=False):
+            moved.append(os.urandom(8).hex())
+            os.chmod(entry.name, 0o700, dir_fd=directory)
+            os.rename(entry.name, moved[-1], src_dir_fd=directory, dst_dir_fd=top)
+        else:
+            os.unlink(entry.name, dir_fd=directory)
+    return moved
+
+
+def _open_directory(name: str, parent: int | None = None) -> int:
+    return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
