@@ -1,0 +1,119 @@
+"""A sandbox: a directory, a timer, and the processes started in it."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import signal
+import time
+from asyncio.subprocess import DEVNULL, PIPE
+from pathlib import Path
+
+import psutil
+
+from .faults import require
+from .process import Process
+
+MARK = "STANDIN_SANDBOX"
+MAX_ARGUMENT = 128 * 1024
+
+
+class Machine:
+    def __init__(self, sandbox_id, scratch, path, template, metadata, env, request):
+        self.id, self.template, self.metadata, self.request = sandbox_id, template, metadata, request
+        self.root = scratch / sandbox_id
+        self.state = "running"
+        self.token = secrets.token_hex(16)
+        self.created = self.running_since = time.time()
+        self.deadline = None
+        self.settings = {}
+        """Whatever else the provider has to remember."""
+        self.processes = {}
+        self.streams = set()
+        home, tmp = self.root / "home", self.root / "tmp"
+        home.mkdir(parents=True)
+        tmp.mkdir()
+        self._env = {"PATH": path, "HOME": str(home), "TMPDIR": str(tmp), "USER": "user", MARK: sandbox_id, **env}
+        self._timer = None
+        self._strangers = None
+
+    def describe(self):
+        fields = {name: getattr(self, name) for name in ("id", "template", "metadata", "state", "request")}
+        return {**fields, "root": str(self.root), "pids": self.pids()}
+
+    def set_timer(self, deadline, action=None):
+        """Call `action(self)` at `deadline`, or never if that is None, instead of whatever was planned."""
+        if self._timer:
+            self._timer.cancel()
+        self.deadline = deadline
+        if deadline is not None:
+            self._timer = asyncio.get_running_loop().call_later(deadline - time.time(), action, self)
+
+    def write_file(self, path, data):
+        target = Path(self.root, "home", path).resolve()
+        require(target.is_relative_to(self.root), f"{path} is outside the sandbox")
+        require(not target.is_dir(), f"{path} is a directory")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(data)
+
+    async def start(self, arguments, env, stdin, chunk):
+        # Linux would refuse by itself, but macOS would not.
+        if any(len(argument.encode()) >= MAX_ARGUMENT for argument in arguments):
+            raise OSError(errno.E2BIG, "argument list too long")
+        self._strangers = self._strangers or set(psutil.pids())
+        child = await asyncio.create_subprocess_exec(
+            *arguments,
+            env={**self._env, **env},
+            cwd=self.root / "home",
+            stdin=PIPE if stdin else DEVNULL,
+            stdout=PIPE,
+            stderr=PIPE,
+            start_new_session=True,
+        )
+        self.processes[child.pid] = Process(child, chunk)
+        return self.processes[child.pid]
+
+    def pids(self):
+        """Every live process, even one that has left its session, its parent or its environment behind."""
+        if self._strangers is None:
+            return []
+        newcomers = set(psutil.pids()) - self._strangers
+        sessions = {pid for pid, process in self.processes.items() if not process.ended.done()}
+
+        def is_guest(pid):
+            try:
+                process = psutil.Process(pid)
+                return process.status() != psutil.STATUS_ZOMBIE and (
+                    os.getsid(pid) in sessions
+                    or process.environ().get(MARK) == self.id
+                    or (process.ppid() in newcomers and is_guest(process.ppid()))
+                )
+            except (psutil.Error, OSError):
+                return False
+
+        return sorted(filter(is_guest, newcomers))
+
+    def signal_all(self, number):
+        pids = self.pids()
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return pids
+
+    def pause(self):
+        self.state = "paused"
+        self.set_timer(None)
+        self.signal_all(signal.SIGSTOP)
+
+    def resume(self):
+        self.state, self.running_since = "running", time.time()
+        self.signal_all(signal.SIGCONT)
+
+    async def destroy(self):
+        while self.signal_all(signal.SIGKILL):
+            await asyncio.sleep(0.005)
+        for process in self.processes.values():
+            process.discard_output()
+        await asyncio.to_thread(shutil.rmtree, self.root, ignore_errors=True)

@@ -1,0 +1,187 @@
+"""What both clouds have in common: the sandboxes, their guests, and the orders a test can give."""
+
+import asyncio
+import dataclasses
+import json
+import secrets
+import time
+from collections import defaultdict
+from datetime import UTC, datetime
+
+from .faults import Fault, Faults, Refusal
+from .gateway import ENTRY, Gateway
+from .images import search_path
+from .link import Link
+from .machine import Machine
+from .process import Stream
+from .switches import Switches
+
+
+def timestamp(seconds):
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+class Provider:
+    """A subclass adds `open`, `addressee`, `admit`, `error_body`, `end_lease`, `interrupt` and the attributes below."""
+
+    key_prefix: str
+    default_template: str
+    templates_without_python: frozenset[str]
+    quota_refusal: tuple
+
+    def __init__(self, scratch):
+        self.scratch = scratch
+        self.api_key = self.key_prefix + secrets.token_hex(20)
+        self.link = Link(self)
+        self.gateway = Gateway(self)
+        self.machines = {}
+        self._deletions = {}
+        self._forget()
+        self.set({})
+
+    def _forget(self):
+        self.switches = Switches()
+        self.counters = dict.fromkeys(["bytes_in", "bytes_out", "created", "peak"], 0)
+        self.faults = Faults()
+        self.log = []
+        self._seen = defaultdict(bytearray)
+        self._next_create = 0
+        self._streams = set()
+
+    # Orders from the test, documented on `StandIn`.
+
+    def set(self, switches):
+        self.switches = dataclasses.replace(self.switches, **switches)
+        search_path(self.scratch, self.switches.python)  # Built now, so that no lease is spent on it.
+
+    async def reset(self):
+        self.drop_streams()
+        self._forget()
+        await asyncio.gather(*map(self.delete, list(self.machines.values())))
+
+    def sandboxes(self):
+        return [machine.describe() for machine in self.machines.values()]
+
+    def requests(self):
+        return self.log
+
+    def stats(self):
+        return self.counters
+
+    def fail(self, op, *fault):
+        self.faults.plan(op, Fault(*fault))
+
+    def drop_streams(self):
+        for stream in self._streams:
+            stream.cut()
+
+    def silence_streams(self):
+        for stream in self._streams:
+            stream.process.silenced = True
+
+    async def expire(self, sandbox_id):
+        self.end_lease(self.machines[sandbox_id])
+        if sandbox_id in self._deletions:
+            await self._deletions[sandbox_id]
+
+    def plant(self, metadata, age):
+        machine = self._add(self.default_template, metadata, {}, {})
+        machine.created -= age
+        return machine.id
+
+    def saw(self, text):
+        if not self.switches.record:
+            raise ValueError("saw() needs set(record=True)")
+        return any(text.encode() in seen for seen in self._seen.values())
+
+    # Sandboxes.
+
+    def existing(self, tags=None):
+        """Those that carry all of `tags`, newest first."""
+        machines = [machine for machine in self.machines.values() if machine.state != "deleting"]
+        tagged = [machine for machine in machines if (tags or {}).items() <= machine.metadata.items()]
+        return sorted(tagged, key=lambda machine: -machine.created)
+
+    def lookup(self, sandbox_id):
+        return None if sandbox_id in self._deletions else self.machines.get(sandbox_id)
+
+    def create(self, request, template, metadata, env):
+        self._limit_rate()
+        if self.switches.quota is not None and len(self.existing()) >= self.switches.quota:
+            raise Refusal(429, *self.quota_refusal)
+        machine = self._add(template, metadata, env, request[ENTRY]["body"])
+        self.counters["created"] += 1
+        self.record("create", json.dumps(machine.request, ensure_ascii=False).encode())
+        request[ENTRY]["sandbox"] = machine.id
+        return machine
+
+    def _limit_rate(self):
+        """A token bucket that holds one second's worth."""
+        if rate := self.switches.creates_per_second:
+            now = time.monotonic()
+            if self._next_create - now > max(0, 1 - 1 / rate):
+                raise Refusal(429, "Rate limit exceeded", headers={"Retry-After": "1"})
+            self._next_create = max(self._next_create, now) + 1 / rate
+
+    def _add(self, template, metadata, env, body):
+        path = search_path(self.scratch, None if template in self.templates_without_python else self.switches.python)
+        machine = Machine(secrets.token_hex(10), self.scratch, path, template, metadata, env, body)
+        self.machines[machine.id] = machine
+        self.counters["peak"] = max(self.counters["peak"], len(self.existing()))
+        return machine
+
+    def pause(self, machine):
+        machine.pause()
+        self._interrupt_streams(machine, "paused")
+
+    def delete(self, machine):
+        """Clients lose it at once. It leaves `sandboxes()` when nothing is left of it, which the result awaits."""
+
+        async def destroy():
+            await machine.destroy()
+            del self.machines[machine.id], self._deletions[machine.id]
+
+        if machine.state != "deleting":
+            machine.state = "deleting"
+            machine.set_timer(None)
+            self._interrupt_streams(machine, "deleted")
+            self._deletions[machine.id] = asyncio.create_task(destroy())
+        return self._deletions[machine.id]
+
+    # Guests.
+
+    def record(self, source, data):
+        if self.switches.record:
+            self._seen[source] += data
+
+    async def start(self, machine, arguments, env, stdin=True):
+        self.record("commands", "\0".join([*arguments, *map("=".join, env.items())]).encode())
+        return await machine.start(arguments, env, stdin, lambda: self.switches.chunk)
+
+    async def write_stdin(self, process, data):
+        self.record(process.pid, data)
+        await process.write(data)
+
+    def write_file(self, machine, path, data):
+        self.record("files", path.encode() + b"\0" + data)
+        machine.write_file(path, data)
+
+    async def follow(self, request, machine, process, send, *chores):
+        """Serve a process's stream. See `Stream.serve`."""
+        stream = Stream(request, process)
+        registers = (self._streams, machine.streams)
+        for streams in registers:
+            streams.add(stream)
+        if machine.state != "running":
+            self._interrupt_streams(machine, "deleted")
+        try:
+            return await stream.serve(send, *chores)
+        finally:
+            for streams in registers:
+                streams.remove(stream)
+
+    def _interrupt_streams(self, machine, reason):
+        for stream in machine.streams:
+            if not stream.process.silenced:
+                stream.process.silenced = True
+                self.interrupt(stream, reason)

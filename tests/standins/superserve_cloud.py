@@ -1,0 +1,196 @@
+"""Superserve: its REST control plane, and the file route and WebSocket sessions of its data plane.
+
+No setting moves the SDK's data plane off the vendor's host names. So a proxy answers to those names itself, with a
+certificate from a throw-away authority, and forwards nothing.
+"""
+
+import asyncio
+import re
+import ssl
+import time
+
+import trustme
+from aiohttp import web
+
+from .environment import direct_to_loopback, through_proxy, trusting
+from .faults import require, require_fields, require_strings
+from .provider import Provider, timestamp
+from .superserve_session import Session
+
+HOST = "sandbox.superserve.ai"
+TUNNELS = re.compile(rf"(boxd-\w+\.)?{re.escape(HOST)}:443")
+TEMPLATES = {"superserve/base", "superserve/python-3.11", "superserve/code-interpreter", "no-python"}
+MISSING_SNAPSHOT = "missing"  # Any other snapshot exists, and has Python.
+DAY = 24 * 3600
+MAX_PAGE = 200
+SILENCE_AFTER_PAUSE = 1
+ERROR_CODES = {400: "bad_request", 401: "unauthorized", 404: "not_found", 409: "conflict", 429: "rate_limited"}
+SETTINGS = {
+    "timeout_seconds": int,
+    "auto_delete_seconds": int,
+    "metadata": dict,
+    "network": dict,
+    "preview_access": str,
+}
+
+
+class Superserve(Provider):
+    key_prefix = "ss_live_"
+    default_template = "superserve/base"
+    templates_without_python = frozenset({"superserve/base", "no-python"})
+    quota_refusal = ("team has reached its sandbox limit", "too_many_sandboxes")
+
+    async def open(self):
+        authority = trustme.CA()
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert(HOST, f"*.{HOST}").configure_cert(tls)
+        control, data = self.gateway.control, self.gateway.data
+        api_port = await self.link.expose(
+            [
+                web.post("/sandboxes", control("create", self._create)),
+                web.get("/sandboxes", control("list", self._list)),
+                web.patch("/sandboxes/{id}", control(name_update, self._update)),
+                web.delete("/sandboxes/{id}", control("delete", self._delete)),
+                web.post("/sandboxes/{id}/activate", control("activate", self._activate)),
+            ]
+        )
+        proxy_port = await self.link.expose(
+            [web.post("/files", data("upload", self._upload)), web.get("/exec/connect", data("run", self._run))],
+            tls=tls,
+            tunnel_to=TUNNELS,
+        )
+        return {
+            "SUPERSERVE_API_KEY": self.api_key,
+            "SUPERSERVE_BASE_URL": f"http://localhost:{api_port}",
+            **direct_to_loopback(),
+            **through_proxy(proxy_port),
+            **trusting(authority, self.scratch),
+        }
+
+    def error_body(self, refusal):
+        code = refusal.code or ERROR_CODES.get(refusal.status, "internal_error")
+        return {"error": {"code": code, "message": refusal.message}}
+
+    def end_lease(self, machine):
+        self.pause(machine)
+        keep = machine.settings.get("auto_delete_seconds")
+        if keep == 0:
+            self.delete(machine)
+        elif keep:
+            machine.set_timer(time.time() + keep, self.delete)
+
+    def interrupt(self, stream, reason):
+        delay = SILENCE_AFTER_PAUSE if reason == "paused" else 0
+        asyncio.get_running_loop().call_later(delay, stream.end, "the connection to the sandbox was lost")
+
+    # The control plane.
+
+    def _find(self, request):
+        machine = self.lookup(request.match_info["id"])
+        require(machine, "Sandbox not found", 404)
+        return machine
+
+    def _schedule_pause(self, machine):
+        """The clock runs from the last start or resume. Changing the timeout does not restart it."""
+        timeout = machine.settings.get("timeout_seconds")
+        machine.set_timer(timeout and machine.running_since + timeout, self.end_lease)
+
+    async def _create(self, request, body):
+        require_fields(body, name=str, from_template=str, from_snapshot=str, env_vars=dict, **SETTINGS)
+        require(1 <= len(body.get("name", "").encode()) <= 64, "name must be from 1 to 64 bytes")
+        check_settings(body)
+        check_map("env_vars", body.get("env_vars", {}), max_value=8 * 1024, max_total=64 * 1024)
+        template, snapshot = body.get("from_template", self.default_template), body.get("from_snapshot")
+        require(not (snapshot and "from_template" in body), "from_template and from_snapshot exclude each other")
+        require(template in TEMPLATES, "Template not found", 404)
+        require(snapshot != MISSING_SNAPSHOT, "Snapshot not found", 404)
+        machine = self.create(request, snapshot or template, body.get("metadata", {}), body.get("env_vars", {}))
+        machine.settings.update(body)
+        self._schedule_pause(machine)
+        return web.json_response({**describe(machine), "access_token": machine.token}, status=201)
+
+    async def _update(self, request, body):
+        require_fields(body, **SETTINGS)
+        require(body, "nothing to update")
+        check_settings(body)
+        machine = self._find(request)
+        require(machine.state == "running" or "network" not in body, "Sandbox must be active", 409)
+        machine.settings.update(body)
+        machine.metadata = body.get("metadata", machine.metadata)
+        if machine.state == "running":
+            self._schedule_pause(machine)
+        return web.Response(status=204)
+
+    async def _activate(self, request, body):
+        machine = self._find(request)
+        if machine.state == "paused":
+            machine.resume()
+            self._schedule_pause(machine)
+        return web.json_response({**describe(machine), "access_token": machine.token})
+
+    async def _delete(self, request, body):
+        await self.delete(self._find(request))
+        return web.Response(status=204)
+
+    async def _list(self, request, body):
+        query = request.query
+        require(1 <= int(query.get("limit", 1)) <= MAX_PAGE, f"limit must be from 1 to {MAX_PAGE}")
+        wanted = {key.removeprefix("metadata."): value for key, value in query.items() if key.startswith("metadata.")}
+        statuses = query.get("status", "active,paused")
+        matches = [each for each in map(describe, self.existing(wanted)) if each["status"] in statuses]
+        page = matches[int(query.get("offset", 0)) :][: int(query.get("limit", len(matches)))]
+        return web.json_response(page[: self.switches.page_size])
+
+    # The data plane.
+
+    def addressee(self, request):
+        return request.headers.get("X-Superserve-Sandbox-Id") or request.host.partition(".")[0].removeprefix("boxd-")
+
+    def admit(self, request, machine):
+        require(machine, "sandbox not found", 404, "sandbox_route_stale")
+        protocols = request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
+        known = request.headers.get("X-Access-Token") == machine.token or f"token.{machine.token}" in protocols
+        require(known, "invalid access token", 401)
+        require(machine.state == "running", "sandbox is paused", 503, "sandbox_unavailable")
+        return machine
+
+    async def _upload(self, request, machine):
+        path, data = request.query["path"], await request.read()
+        self.write_file(machine, path, data)
+        return web.json_response({"path": path, "size": len(data)})
+
+    async def _run(self, request, machine):
+        return Session(self, request, machine).serve
+
+
+def name_update(body):
+    return "renew" if "timeout_seconds" in body else "network" if "network" in body else "update"
+
+
+def describe(machine):
+    return {
+        **{name: value for name, value in machine.settings.items() if name in SETTINGS or name == "name"},
+        "id": machine.id,
+        "status": "active" if machine.state == "running" else "paused",
+        "metadata": machine.metadata,
+        "created_at": timestamp(machine.created),
+    }
+
+
+def check_settings(body):
+    for name, low, high in (("timeout_seconds", 1, 7 * DAY), ("auto_delete_seconds", 0, 30 * DAY)):
+        require(body.get(name) is None or low <= body[name] <= high, f"{name} must be from {low} to {high}")
+    require(body.get("preview_access", "public") in ("public", "private"), "preview_access must be public or private")
+    metadata = body.get("metadata", {})
+    check_map("metadata", metadata, max_value=2048, max_total=16 * 1024)
+    require(not any(key.startswith(("superserve.", "_superserve")) for key in metadata), "reserved metadata key")
+    network = body.get("network", {})
+    require_fields(network, allow_out=list, deny_out=list)
+    require(not any(":" in rule for rules in network.values() for rule in rules or ()), "IPv6 rules are not supported")
+
+
+def check_map(name, mapping, max_value, max_total):
+    require_strings(name, mapping)
+    sizes = [(len(key.encode()), len(value.encode())) for key, value in mapping.items()]
+    require(len(sizes) <= 64 and sum(map(sum, sizes)) <= max_total, f"{name} is too large")
+    require(all(1 <= key <= 256 and value <= max_value for key, value in sizes), f"{name} has an entry of a bad size")
