@@ -2,6 +2,7 @@
 
 import os
 import resource
+import select
 import struct
 
 from sandbox_rlm.backends.local import landlock, namespaces, scratch, syscalls
@@ -12,10 +13,13 @@ from sandbox_rlm.guest import seccomp
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CAPABILITY_VERSION_3 = 0x20080522
 _SIGKILL = 9
+_SECONDS_TO_DIE = 0.0005
 
 
 def adopt_orphans() -> None:
     """Keep a process that forks twice among our descendants."""
+    if os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
+        raise OSError("/proc is missing or belongs to another container, so the guest's processes could not be found")
     seccomp.call("prctl", _PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -38,6 +42,7 @@ def isolate(plan: Plan) -> bool:
 
 def exec_confined(plan: Plan, port: int, outsiders: list[int], isolated: bool) -> None:
     die_with_parent()
+    os.setsid()  # Out of the keeper's group, which the guest could otherwise signal or keep alive.
     _volunteer_for_oom_killer()
     readable = [*plan.readable, "/proc"] if isolated and namespaces.mount_proc() else plan.readable
     version = landlock.version()
@@ -61,18 +66,13 @@ def exec_confined(plan: Plan, port: int, outsiders: list[int], isolated: bool) -
 
 def kill_all(plan: Plan, keeper: int) -> None:
     """Kill until no child is left. Orphans become our children, so that means no descendant is."""
-    while True:
-        for pid in _descendants():
-            try:  # noqa: SIM105
-                os.kill(pid, _SIGKILL)
-            except ProcessLookupError:
-                pass
-        try:
-            os.wait()
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
-            return
+    # With namespaces this is enough, and saves the search: they end with their first process.
+    _kill([keeper, -keeper])
+    os.waitpid(keeper, 0)
+    _reap(-keeper, 0)
+    while _reap(-1, os.WNOHANG):
+        _kill(_descendants())
+        select.select([], [], [], _SECONDS_TO_DIE)
 
 
 def is_over_memory(plan: Plan) -> bool:
@@ -84,6 +84,24 @@ def is_over_memory(plan: Plan) -> bool:
     # That counted the pages of a forked process twice. The exact figure is slower to get, and a process can hide it.
     shares = (_bytes(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) for pid in resident)
     return sum(share or rough for share, rough in zip(shares, resident.values(), strict=True)) > allowed
+
+
+def _kill(targets: list[int]) -> None:
+    for target in targets:
+        try:  # noqa: SIM105
+            os.kill(target, _SIGKILL)
+        except ProcessLookupError:
+            pass
+
+
+def _reap(children: int, options: int) -> bool:
+    """Collect those that have ended, and say whether any is left."""
+    try:
+        while os.waitpid(children, options)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _volunteer_for_oom_killer() -> None:

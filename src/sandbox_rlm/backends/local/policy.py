@@ -36,6 +36,8 @@ _MB_PER_BLAS_THREAD = 512
 def readable_paths(network: bool) -> list[str]:
     """The files and directory trees the guest may read, with links resolved."""
     private = _private_directories()
+    if _contains("/dev/shm", os.path.realpath(tempfile.gettempdir())):
+        raise BackendError("A local sandbox cannot be kept under /dev/shm, which guests use. Point TMPDIR elsewhere.")
     system = f"{_SYSTEM} {_MACOS if sys.platform == 'darwin' else _LINUX} {_NAME_RESOLUTION if network else ''}".split()
     system += [f"{_HOMEBREW}/{name}" for name in ("Cellar", "lib", "opt")]
     system.append("/etc/python{}.{}".format(*sys.version_info))  # Debian's sitecustomize

@@ -31,7 +31,6 @@ class LocalSandbox:
     def __init__(self, spec: Spec, memory_mb: int) -> None:
         self._spec = spec
         self._memory_mb = memory_mb
-        self._readable = policy.readable_paths(spec.network)
         self._loop = asyncio.get_running_loop()
         self._owner = os.getpid()
         self._receivers: dict[int, Receiver] = {}
@@ -55,7 +54,8 @@ class LocalSandbox:
         env = policy.guest_environment(scratch.guest_directory(self._root), self._memory_mb, self._spec.env)
         command = [sys.executable, *arguments]
         try:
-            Plan(self._root, command, env, self._readable, self._spec.network, self._memory_mb << 20).save()
+            readable = policy.readable_paths(self._spec.network)  # Meanwhile the supervisor's Python is starting.
+            Plan(self._root, command, env, readable, self._spec.network, self._memory_mb << 20).save()
         except OSError as error:
             raise BackendError(f"Cannot start the local sandbox: {error}") from error
         self._receivers = {self._stdout: on_stdout, self._stderr: on_stderr}

@@ -84,10 +84,10 @@ def _attempt(plan: Plan, port: int, endings: list[int], isolated: bool) -> bytes
 
 
 def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool) -> bytes:
+    os.setsid()
     if isolated and not system.isolate(plan):
         return _NO_NAMESPACES
     system.die_with_parent()
-    os.setsid()
     guest = os.fork()
     if guest == 0:
         try:

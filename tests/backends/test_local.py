@@ -1,0 +1,585 @@
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import venv
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+import sandbox_rlm
+from sandbox_rlm.backends.base import Backend, BackendError, SandboxGone, Spec
+from sandbox_rlm.backends.local import LocalBackend, macos, policy, proof, sandbox
+from sandbox_rlm.backends.local.plan import Plan
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests stand in for other kernels with seccomp")
+
+# What the launcher runs first, to meet the kernel as it is elsewhere.
+NO_NAMESPACES = "seccomp.install(seccomp.always(seccomp.DENY, 'unshare'))"
+KERNELS = {
+    "as it is": "",
+    "no namespaces": NO_NAMESPACES,
+    "no mounts": "seccomp.install(seccomp.always(seccomp.DENY, 'mount'))",
+    "first landlock": "landlock.version = lambda: 1",
+    "first landlock, no namespaces": f"landlock.version = lambda: 1; {NO_NAMESPACES}",
+}
+
+PRELUDE = """
+import os, signal, socket, subprocess, sys, time
+
+def fails(action, *arguments):
+    try:
+        action(*arguments)
+    except OSError:
+        return True
+    return False
+"""
+
+STRAYS = """
+if os.fork() == 0:
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.makedirs("locked/inner")
+    os.chmod("locked", 0)
+    for _ in range(1200):
+        os.mkdir("deep")
+        os.chdir("deep")
+    print("ready")
+time.sleep(60)
+"""
+
+# A host in a process of its own. It needs only the standard library, so any Python can run it.
+HOST = f"""
+import asyncio, gc, os, sys, time
+for name in ("", ".backends"):
+    package = sys.modules["sandbox_rlm" + name] = type(sys)("package")
+    package.__path__ = [{os.path.dirname(sandbox_rlm.__file__)!r} + name.replace(".", "/")]
+from sandbox_rlm.backends.base import Spec
+from sandbox_rlm.backends.local import LocalBackend
+
+loop = asyncio.new_event_loop()
+do = loop.run_until_complete
+output = asyncio.Queue()
+box = do(LocalBackend().create(Spec(None, False, {{}}, 60, {{}})))
+
+def start(code):
+    do(box.run(["-u", "-c", {PRELUDE!r} + code], output.put_nowait, output.put_nowait))
+    return do(output.get()).decode().strip()
+"""
+
+
+@pytest.fixture(autouse=True)
+def scratch(monkeypatch, tmp_path):
+    """Where sandboxes are made. No test may leave anything in it.
+
+    Unlike `tmp_path`, other users can reach it. That is made first, so that it does not land in here.
+    """
+    directory = Path(tempfile.mkdtemp())
+    monkeypatch.setattr(tempfile, "tempdir", str(directory))
+    yield directory
+    directory.rmdir()
+
+
+@pytest.fixture
+def before_launch(monkeypatch, tmp_path):
+    def before_launch(code):
+        source = Path(sandbox._LAUNCHER).read_text().replace("__file__", repr(sandbox._LAUNCHER))
+        imports = "from sandbox_rlm.guest import seccomp; from sandbox_rlm.backends.local import landlock, syscalls"
+        launcher = tmp_path / "launch.py"
+        launcher.write_text(source.replace("    supervise(", f"    {imports}; {code}\n    supervise("))
+        monkeypatch.setattr(sandbox, "_LAUNCHER", str(launcher))
+
+    return before_launch
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request, before_launch):
+    before_launch(KERNELS[request.param])
+    return request.param
+
+
+@pytest.fixture
+def namespaces():
+    if run("print(os.getpid())").out != b"2\n":
+        pytest.skip("this machine denies user namespaces")
+
+
+@pytest.fixture
+def secret(tmp_path):
+    path = tmp_path / "secret"
+    path.write_text("decoy")
+    path.chmod(0o600)
+    return path
+
+
+class Guest:
+    def __init__(self, box):
+        self.box, self.out, self.err, self.outcome = box, bytearray(), bytearray(), None
+
+    async def first_line(self):
+        async with asyncio.timeout(30):
+            while b"\n" not in self.out:
+                assert not self.err
+                await asyncio.sleep(0.005)
+        return self.out.decode().splitlines()[0]
+
+
+def spec(template=None, network=False, env=None):
+    return Spec(template, network, env or {}, lease=60, tags={})
+
+
+@asynccontextmanager
+async def started(code, memory_mb=None, **options):
+    guest = Guest(await LocalBackend(memory_mb=memory_mb).create(spec(**options)))
+    try:
+        arguments = ["-u", "-X", "utf8", "-c", PRELUDE + textwrap.dedent(code)]
+        await guest.box.run(arguments, guest.out.extend, guest.err.extend)
+        yield guest
+    finally:
+        await guest.box.close()
+
+
+def run(code, **options):
+    async def main():
+        async with started(code, **options) as guest, asyncio.timeout(120):
+            guest.outcome = await guest.box.wait()
+        return guest
+
+    return asyncio.run(main())
+
+
+def check(code, **options):
+    guest = run(code, **options)
+    assert guest.outcome == "exit status 0", guest.err.decode()
+    return guest.out.decode()
+
+
+def host(code, scratch, python=sys.executable, env=None, **options):
+    env = {"TMPDIR": str(scratch), **(env or {})}
+    return subprocess.Popen([python, "-u", "-c", HOST + code], env=env, stdout=subprocess.PIPE, text=True, **options)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def supervisor_in(scratch):
+    (root,) = scratch.iterdir()
+    (process,) = [child for child in psutil.Process().children() if alive(child) and str(root) in child.cmdline()]
+    return process
+
+
+class TestSettings:
+    def test_it_is_a_plain_value(self):
+        backend = LocalBackend(memory_mb=512)
+        assert isinstance(backend, Backend)
+        assert pickle.loads(pickle.dumps(backend)) == backend
+        assert repr(backend) == "LocalBackend(memory_mb=512)"
+        assert (backend.name, backend.list({})) == ("local", [])
+
+    @pytest.mark.parametrize("memory_mb", [0, -1, 63, 2**40, True, 512.0, "512"])
+    def test_a_bad_cap_fails_at_once(self, memory_mb):
+        with pytest.raises((TypeError, ValueError), match="memory_mb"):
+            LocalBackend(memory_mb=memory_mb)
+
+    def test_a_template_is_an_error(self):
+        with pytest.raises(BackendError, match="template"):
+            run("", template="base")
+
+    def test_shared_memory_is_no_place_for_a_sandbox(self, monkeypatch):
+        monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+        with pytest.raises(BackendError, match="TMPDIR"):
+            run("")
+
+    def test_windows_is_refused(self, monkeypatch):
+        with asyncio.Runner() as runner, monkeypatch.context() as patch, pytest.raises(BackendError, match="e2b"):
+            runner.get_loop()
+            patch.setattr(sys, "platform", "win32")
+            runner.run(LocalBackend().create(spec()))
+
+
+class TestProcess:
+    @pytest.mark.parametrize(
+        ("code", "outcome"),
+        [("sys.exit(3)", "exit status 3"), ("import ctypes; ctypes.string_at(0)", "killed by SIGSEGV")],
+    )
+    def test_wait_follows_the_last_output_though_a_child_holds_the_pipes(self, kernel, code, outcome):
+        guest = run(f"subprocess.Popen(['sleep', '600']); print('x' * 300_000); print('e', file=sys.stderr); {code}")
+        assert (guest.outcome, len(guest.out), guest.err) == (outcome, 300_001, b"e\n")
+
+    def test_a_long_script_runs(self):
+        assert check(f"print(len('{'x' * 120_000}'))") == "120000\n"
+
+    def test_send_waits_for_the_reader(self):
+        async def main():
+            code = """
+                print(os.environ["TMPDIR"])
+                while not os.path.exists(os.environ["TMPDIR"] + "/go"):
+                    time.sleep(0.005)
+                assert sys.stdin.buffer.read(2**22) == bytes(range(256)) * 2**14
+            """
+            async with started(code) as guest:
+                sending = asyncio.create_task(guest.box.send(bytes(range(256)) * 2**14))
+                directory = await guest.first_line()
+                assert not sending.done()
+                await guest.box.upload(f"{directory}/go", b"")
+                await sending
+                assert await guest.box.wait() == "exit status 0"
+
+        asyncio.run(main())
+
+    @pytest.mark.parametrize("code", ["print()", "print(); time.sleep(60)"])
+    def test_a_blocked_send_ends_with_the_sandbox(self, code):
+        async def main():
+            async with started(code) as guest:
+                sending = asyncio.create_task(guest.box.send(bytes(2**22)))
+                await guest.first_line()
+            await asyncio.wait_for(sending, 30)
+            with pytest.raises(SandboxGone):
+                await guest.box.send(b"late")
+
+        asyncio.run(main())
+
+    def test_the_environment_is_only_what_was_chosen(self, monkeypatch):
+        monkeypatch.setenv("DECOY_KEY", "decoy")
+        code = """
+            assert "DECOY_KEY" not in os.environ and os.environ["CHOSEN"] == "é"
+            assert os.environ["PATH"].startswith(os.path.dirname(sys.executable) + ":")
+            assert os.listdir() == [] and os.path.basename(os.getcwd()) == "work"
+            assert len({os.getcwd(), os.environ["HOME"], os.environ["TMPDIR"]}) == 3
+            assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+            assert all(fails(os.fstat, descriptor) for descriptor in range(3, 256))
+        """
+        check(code, env={"CHOSEN": "é"})
+
+    def test_chosen_variables_reach_nothing_unconfined(self, tmp_path):
+        check("", env={"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(tmp_path / "loader")})
+        assert not list(tmp_path.iterdir())
+
+    def test_ordinary_python_works(self, kernel):
+        check("""
+            import _bisect, asyncio, getpass, mimetypes, multiprocessing, shutil, sqlite3, ssl, tarfile, zoneinfo
+            sqlite3.connect("db").execute("create table t (x)")
+            assert subprocess.check_output("echo hi | cat > /dev/stdout", shell=True) == b"hi\\n"
+            asyncio.run(asyncio.to_thread(ssl.create_default_context))
+            zoneinfo.ZoneInfo("Europe/Paris"), mimetypes.guess_type("a.csv"), getpass.getuser()
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                assert pool.map(abs, [-1, -2]) == [1, 2]
+            with tarfile.open("a.tar", "w") as archive:
+                archive.add(shutil.copy2("db", "copy"), filter=lambda info: setattr(info, "uid", 4321) or info)
+            tarfile.open("a.tar", errorlevel=2).extractall(os.environ["TMPDIR"])
+            if hasattr(_bisect, "__file__"):
+                shutil.copy2(_bisect.__file__, os.environ["TMPDIR"])
+                sys.path.insert(0, os.environ["TMPDIR"])
+                del sys.modules["_bisect"]
+                assert __import__("_bisect").__file__.startswith(os.environ["TMPDIR"])
+            child = subprocess.Popen(["sleep", "60"], process_group=0)
+            os.killpg(child.pid, signal.SIGINT)
+            assert child.wait() == -signal.SIGINT
+        """)
+
+    def test_namespaces_give_real_modes_and_a_private_view(self, namespaces):
+        name = f"/dev/shm/decoy-{os.getpid()}"
+        check(f"""
+            with open("script", "w") as file:
+                file.write("#!/bin/sh\\n")
+            os.chmod("script", 0o755)
+            subprocess.run("./script", check=True)
+            open({name!r}, "w").close()
+            if not fails(os.listdir, "/proc"):
+                assert sorted(filter(str.isdigit, os.listdir("/proc"))) == ["1", "2"]
+        """)
+        assert not os.path.exists(name)
+
+
+class TestConfinement:
+    def test_outside_files_stay_unread_and_unchanged(self, kernel, secret):
+        before = secret.stat()
+        check(f"""
+            secret = {str(secret)!r}
+            os.symlink(secret, "link")
+            assert fails(open, secret) and fails(open, "link") and fails(open, secret, "a")
+            assert fails(os.listdir, os.path.dirname(secret)) and fails(open, secret + ".new", "w")
+            assert fails(os.link, secret, "hard") and fails(os.rename, secret, "moved") and fails(os.unlink, secret)
+            assert fails(os.truncate, secret, 0) and fails(os.open, secret, os.O_ACCMODE | os.O_TRUNC)
+            assert fails(open, {__file__!r}) and fails(open, "../../plan")
+            fails(os.chmod, secret, 0o777), fails(os.utime, secret, (0, 0)), fails(os.chown, secret, 1, 1)
+            fails(os.setxattr, secret, "user.mark", b"x")
+        """)
+        assert secret.stat().st_ctime_ns == before.st_ctime_ns
+        assert secret.read_text() == "decoy"
+
+    def test_installed_packages_are_read_only(self, kernel, tmp_path, monkeypatch):
+        module = tmp_path / "site-packages" / "module.py"
+        module.parent.mkdir()
+        module.write_text("decoy")
+        monkeypatch.syspath_prepend(module.parent)
+        check(f"""
+            module = {str(module)!r}
+            assert open(module).read() == "decoy"
+            assert fails(open, module, "a") and fails(os.open, module, os.O_RDONLY | os.O_TRUNC)
+        """)
+        assert module.read_text() == "decoy"
+
+    @pytest.mark.parametrize("network", [False, True])
+    def test_sockets(self, kernel, network, tmp_path):
+        with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
+            unix.bind(f"\0{tmp_path.name}-{os.getpid()}")
+            unix.listen()
+            code = f"""
+                assert fails(socket.create_connection, ("localhost", {tcp.getsockname()[1]})) != {network}
+                assert fails(socket.socket, socket.AF_INET, socket.SOCK_DGRAM) != {network}
+                assert fails(lambda: socket.socket(socket.AF_UNIX).connect({unix.getsockname()!r}))
+                assert fails(socket.socketpair, socket.AF_UNIX, socket.SOCK_DGRAM)
+            """
+            check(code, network=network)
+
+    def test_outside_processes_are_out_of_reach(self, kernel):
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"DECOY_KEY": "decoy"}) as decoy:
+            check(f"""
+                import resource
+                assert fails(lambda: open("/proc/{decoy.pid}/environ").read())
+                assert fails(resource.prlimit, {decoy.pid}, resource.RLIMIT_NOFILE, (1, 1))
+                assert fails(os.setpriority, os.PRIO_PROCESS, {decoy.pid}, 19)
+                assert fails(os.kill, {os.getpid()}, 0)
+                assert fails(os.kill, {decoy.pid}, 0) or {kernel == "first landlock, no namespaces"}
+            """)
+
+    @pytest.mark.parametrize(
+        ("fault", "reason"),
+        [
+            ("seccomp.install(seccomp.always(seccomp.ABSENT, 'landlock_create_ruleset'))", "Landlock is not available"),
+            ("seccomp.install(seccomp.always(seccomp.PRETEND, 'landlock_restrict_self'))", "could still read a file"),
+            ("seccomp.install(seccomp.always(seccomp.DENY, 'seccomp'))", "seccomp"),
+            ("seccomp.install(seccomp.always(seccomp.PRETEND, 'seccomp'))", "could still reach a unix socket"),
+            (f"{NO_NAMESPACES}; basic = syscalls.basic; syscalls.basic = lambda _: basic(True)", "reach the network"),
+        ],
+    )
+    def test_it_refuses_when_a_required_layer_fails(self, before_launch, fault, reason):
+        before_launch(fault)
+        guest = run("print('ran')")
+        assert (guest.outcome, guest.out) == ("exit status 125", b"")
+        assert reason in guest.err.decode()
+        assert 'backend="e2b"' in guest.err.decode()
+
+
+class TestInstallations:
+    def test_a_venv_in_the_project_is_readable_and_the_project_is_not(self, scratch, secret):
+        project = secret.parent
+        venv.create(project / ".venv", symlinks=True)
+        (packages,) = project.glob(".venv/lib/*/site-packages")
+        (packages / "installed.py").touch()
+        (packages / "editable.pth").write_text(str(project))
+        code = f"import installed; print(fails(open, {str(secret)!r}))"
+        with host(f"print(start({code!r})); do(box.close())", scratch, project / ".venv/bin/python", cwd=project) as it:
+            assert it.stdout.read() == "True\n"
+
+    def test_user_site_packages_are_importable(self, scratch, tmp_path):
+        packages = tmp_path / ".local/lib/python{}.{}/site-packages".format(*sys.version_info)
+        packages.mkdir(parents=True)
+        (packages / "mine.py").write_text("print('imported')")
+        code = "print(start('import mine')); do(box.close())"
+        with host(code, scratch, sys._base_executable, env={"HOME": str(tmp_path)}) as process:
+            assert process.stdout.read() == "imported\n"
+
+    @pytest.mark.parametrize("role", ["home", "working"])
+    def test_a_prefix_that_holds_private_files_is_refused(self, monkeypatch, tmp_path, role):
+        monkeypatch.setattr(sys, "prefix", str(tmp_path))
+        monkeypatch.setenv("HOME", str(tmp_path / "me")) if role == "home" else monkeypatch.chdir(tmp_path)
+        with pytest.raises(BackendError, match=f"would expose the {role} directory"):
+            run("")
+
+    @pytest.mark.parametrize("directory", ["/", "/usr", "/usr/bin"])
+    def test_a_system_directory_is_no_project(self, monkeypatch, directory):
+        monkeypatch.chdir(directory)
+        check("subprocess.run('true', check=True)")
+
+    def test_a_project_under_a_system_directory_is_cut_out(self, monkeypatch, tmp_path):
+        for name in ("app/.git", "app/tests", "lib"):
+            (tmp_path / name).mkdir(parents=True)
+        (tmp_path / "alias").symlink_to("app")
+        monkeypatch.setattr(policy, "_SYSTEM", f"{policy._SYSTEM} {tmp_path}")
+        monkeypatch.chdir(tmp_path / "app/tests")
+        check(f"os.chdir({str(tmp_path)!r}); os.listdir('lib'); assert fails(os.listdir, 'app')")
+
+
+class TestMacosParts:
+    def test_paths_stay_out_of_the_profile(self):
+        plan = Plan("/root of it", [], {}, ['/odd") (allow default'], network=False, memory=1)
+        _, profile, *parameters = macos.profile_arguments(plan)
+        assert 'READABLE_0=/odd") (allow default' in parameters
+        assert "allow default" not in profile and "network" not in profile
+        assert profile.count("(") == profile.count(")")
+
+    def test_the_proof_runs_alone_and_refuses_when_unconfined(self, tmp_path):
+        Plan(str(tmp_path), ["/bin/echo", "ran"], {}, [], network=False, memory=1).save()
+        (tmp_path / "canary").touch()
+        command = [sys.executable, "-I", "-S", "-c", Path(proof.__file__).read_text(), tmp_path, "0"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert (done.returncode, done.stdout) == (125, "")
+        assert "could still read a file" in done.stderr
+
+
+class TestUpload:
+    def test_it_never_writes_through_what_the_guest_planted(self, secret):
+        async def main():
+            code = f"""
+                os.chdir(os.environ["TMPDIR"])
+                os.symlink({str(secret)!r}, "link"), os.symlink({str(secret.parent)!r}, "out"), os.mkfifo("fifo")
+                print(os.getcwd())
+                input()
+                assert [open(name).read() for name in ("link", "fifo", "hard", "a/b/c")] == ["new"] * 4
+            """
+            async with started(code) as guest:
+                directory = await guest.first_line()
+                os.link(secret, f"{directory}/hard")
+                for path in (f"{directory}/out/secret", f"{directory}/fifo/x", f"{directory}/../../x", str(secret)):
+                    with pytest.raises(BackendError):
+                        await guest.box.upload(path, b"new")
+                for name in ("link", "fifo", "hard", "a/b/c"):
+                    await guest.box.upload(f"{directory}/{name}", b"new")
+                await guest.box.send(b"\n")
+                assert await guest.box.wait() == "exit status 0", guest.err
+
+        asyncio.run(main())
+        assert secret.read_text() == "decoy"
+
+
+class TestMemory:
+    def test_allocating_past_the_cap_is_a_memory_error(self):
+        code = """
+            def grow(rows):
+                while len(rows) < 400:
+                    rows.append(bytearray(2**20))
+            for attempt in (lambda: bytearray(10**12), lambda: grow([])):
+                try:
+                    attempt()
+                except MemoryError:
+                    print("refused")
+        """
+        assert check(code, memory_mb=128) == "refused\nrefused\n"
+
+    def test_shared_mappings_and_children_count_together(self, kernel):
+        code = """
+            import mmap
+            os.fork(), os.fork()
+            shared = mmap.mmap(-1, 2**25)
+            shared[::4096] = bytes(2**13)
+            time.sleep(30)
+        """
+        assert "more than 64 MiB" in run(code, memory_mb=64).outcome
+
+    def test_pages_shared_by_forks_count_once(self):
+        check("held = b'x' * 2**26; os.fork(), os.fork(); time.sleep(0.7)", memory_mb=128)
+
+    def test_threads_and_the_scientific_stack_fit_the_default(self):
+        check("""
+            import threading, matplotlib.pyplot, numpy, pandas
+            barrier = threading.Barrier(65)
+            for _ in range(64):
+                threading.Thread(target=barrier.wait).start()
+            pandas.DataFrame(numpy.ones((300, 300)) @ numpy.ones((300, 3))).plot().figure.savefig("plot.png")
+            barrier.wait()
+        """)
+
+
+class TestLifetime:
+    def test_close_ends_every_process(self, kernel, scratch):
+        async def main():
+            async with started(STRAYS) as guest:
+                await guest.first_line()
+                supervisor = supervisor_in(scratch)
+                return [supervisor, *supervisor.children(recursive=True)]
+
+        processes = asyncio.run(main())
+        assert len(processes) >= 4
+        assert not any(process.is_running() for process in processes)
+
+    def test_close_without_run_leaks_nothing(self):
+        async def main():
+            before = psutil.Process().num_fds()
+            await (await LocalBackend().create(spec())).close()
+            assert psutil.Process().num_fds() == before
+
+        asyncio.run(main())
+
+    def test_the_supervisor_being_killed_is_reported(self, kernel, scratch):
+        async def main():
+            async with started("print(); time.sleep(60)") as guest:
+                await guest.first_line()
+                processes = supervisor_in(scratch).children(recursive=True)
+                supervisor_in(scratch).kill()
+                assert "supervisor" in await guest.box.wait()
+                eventually(lambda: not any(map(alive, processes)))
+
+        asyncio.run(main())
+
+    @pytest.mark.parametrize("ordinary_user", [False, True])
+    @pytest.mark.parametrize("deny_namespaces", [False, True])
+    def test_killing_the_host_cleans_up_though_its_fork_lives(self, scratch, ordinary_user, deny_namespaces):
+        options = {}
+        if ordinary_user:
+            if os.getuid() != 0 or not os.path.exists("/usr/bin/python3"):
+                pytest.skip("needs root, and a Python that any user can run")
+            os.chown(scratch, 65534, 65534)
+            options = {"python": "/usr/bin/python3", "user": 65534, "group": 65534, "extra_groups": [], "cwd": "/"}
+        code = f"""
+if {deny_namespaces}:
+    from sandbox_rlm.guest import seccomp
+    {NO_NAMESPACES}
+    do(box.close())
+    box = do(LocalBackend().create(Spec(None, False, {{}}, 60, {{}})))
+assert start({STRAYS!r}) == "ready"
+print(os.fork() or os._exit(len(os.read(0, 1))))
+time.sleep(60)
+"""
+        with host(code, scratch, stdin=subprocess.PIPE, **options) as it:
+            fork = psutil.Process(int(it.stdout.readline()))
+            processes = set(psutil.Process(it.pid).children(recursive=True)) - {fork}
+            assert len(processes) >= 4
+            it.send_signal(signal.SIGKILL)
+            eventually(lambda: not any(map(alive, processes)))
+            assert alive(fork)
+            assert not list(scratch.iterdir())
+
+    def test_a_host_that_dies_before_run_leaves_nothing(self, scratch):
+        with host("print(os.listdir(os.environ['TMPDIR'])); os._exit(0)", scratch) as process:
+            assert "sandbox-rlm-" in process.stdout.read()
+        eventually(lambda: not list(scratch.iterdir()))
+
+    def test_a_fork_of_the_host_cannot_harm_the_sandbox(self, scratch):
+        code = """
+start("print(); print(input())")
+fork = os.fork()
+if fork == 0:
+    asyncio.run(box.close())
+    del box
+    gc.collect()
+    sys.exit()
+os.waitpid(fork, 0)
+do(box.send(b"still here\\n"))
+print(do(box.wait()), do(output.get()).decode().strip())
+do(box.close())
+"""
+        with host(code, scratch) as process:
+            assert process.stdout.read() == "exit status 0 still here\n"
