@@ -1,0 +1,5 @@
+"""Run the code that `dspy.RLM` writes in a real sandbox: E2B, Superserve or a confined local process."""
+
+from .interpreter import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter
+
+__all__ = ["E2BInterpreter", "SandboxInterpreter", "SuperserveInterpreter"]

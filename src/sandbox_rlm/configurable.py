@@ -1,0 +1,140 @@
+"""The three ways to set an option: a class attribute, a constructor keyword and a factory keyword."""
+
+import copy
+import dataclasses
+import difflib
+import inspect
+import os
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
+
+from . import backends
+from .backends.base import Backend
+from .instructions import instructions_for
+from .options import OPTION_NAMES, OnTimeout, Options, OptionValues, unknown_option
+from .shipping.files import Source
+
+T = TypeVar("T", bound="Configurable")
+
+
+class _Instructions:
+    """A string made from the options of whichever class or object it is read on."""
+
+    def __get__(self, instance: "Configurable | None", owner: type["Configurable"]) -> str:
+        return instructions_for(_read_options(instance or owner, {}))
+
+
+class Configurable:
+    backend: str | Backend | None = Options.backend
+    template: str | None = Options.template
+    execution_timeout: float | None = Options.execution_timeout
+    on_timeout: OnTimeout = Options.on_timeout
+    sandbox_timeout: float = Options.sandbox_timeout
+    start_timeout: float = Options.start_timeout
+    network: bool = Options.network
+    env: Mapping[str, str] | None = None
+    packages: Sequence[str] | None = None
+    files: Mapping[str, Source] | None = None
+    output_dir: str | os.PathLike[str] | None = None
+    on_output: Callable[[str], object] | None = None
+    callbacks: Sequence[Any] | None = ()
+    execution_instructions: Any = _Instructions()
+
+    _aliases: ClassVar[Mapping[str, str]] = {}
+    _only_backend: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        for name, value in list(vars(cls).items()):
+            if name in cls._aliases:
+                setattr(cls, cls._aliases[name], value)
+            elif name not in OPTION_NAMES and not name.startswith("_") and _looks_misspelt(name, value):
+                raise unknown_option(name, OPTION_NAMES)
+        _read_options(cls, {})
+
+    @classmethod
+    def factory(cls, tools: Any = None, output_fields: Any = None, **options: Unpack[OptionValues]) -> "Factory[Self]":
+        """An `interpreter_factory` that makes interpreters with these arguments."""
+        arguments = {"tools": tools, "output_fields": output_fields}
+        return Factory(cls, {name: value for name, value in arguments.items() if value is not None} | dict(options))
+
+    def _configure(self, keywords: Mapping[str, Any]) -> Options:
+        options = _read_options(self, keywords)
+        vars(self).update({field.name: getattr(options, field.name) for field in dataclasses.fields(options)})
+        if "execution_instructions" in keywords:
+            self.execution_instructions = keywords["execution_instructions"]
+        return options
+
+
+class Factory(Generic[T]):
+    """Makes a new interpreter at each call.
+
+    Saved DSPy programs hold a pickle of this, so its import path and its two arguments must not change.
+    """
+
+    def __init__(self, interpreter: type[T], keywords: dict[str, Any]) -> None:
+        self._interpreter = interpreter
+        self._keywords = {name: _snapshot(value) for name, value in keywords.items()}
+        # A subclass's constructor may take keywords of its own.
+        own = inspect.signature(interpreter).parameters
+        options = _read_options(interpreter, {n: v for n, v in keywords.items() if n in OPTION_NAMES or n not in own})
+        written = keywords.get("execution_instructions", inspect.getattr_static(interpreter, "execution_instructions"))
+        self.execution_instructions: str = written if isinstance(written, str) else instructions_for(options)
+
+    def __call__(self) -> T:
+        return self._interpreter(**self._keywords)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Copies of a program share the callbacks and the backend, as they share their LM."""
+        return copy.copy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Factory, (self._interpreter, self._keywords), {"execution_instructions": self.execution_instructions}
+
+    def __repr__(self) -> str:
+        # The values in env may be secret, and those in files huge.
+        shown = {name: list(value) if isinstance(value, Mapping) else value for name, value in self._keywords.items()}
+        arguments = ", ".join(f"{name}={_short_repr(value)}" for name, value in shown.items())
+        return f"{self._interpreter.__name__}.factory({arguments})"
+
+
+def _read_options(source: Configurable | type[Configurable], keywords: Mapping[str, Any]) -> Options:
+    values = {name: getattr(source, name) for name in OPTION_NAMES}
+    values["on_output"] = _unbound_if_plain(values["on_output"], source)
+    for keyword, value in keywords.items():
+        name = source._aliases.get(keyword, keyword)
+        if name != keyword and name in keywords:
+            raise TypeError(f"{keyword} is another name for {name}. Pass only one of them.")
+        if name in OPTION_NAMES:
+            values[name] = value
+        elif name != "execution_instructions":
+            raise unknown_option(name, [*OPTION_NAMES, *source._aliases])
+        elif not isinstance(value, str):
+            raise TypeError(f"execution_instructions must be a string, not {type(value).__name__}.")
+    # A subclass's property has no value until there is an object to read it on.
+    options = Options(**{name: value for name, value in values.items() if not isinstance(value, property)})
+    if source._only_backend and (options.backend is None or backends.name_of(options.backend) != source._only_backend):
+        raise ValueError(f"This class always uses {source._only_backend}. For another backend, use SandboxInterpreter.")
+    return options
+
+
+def _unbound_if_plain(callback: Any, source: object) -> Any:
+    """`on_output = show` in a class body means `show(text)`, although Python makes a method of it."""
+    if inspect.ismethod(callback) and callback.__self__ is source:
+        required = [p for p in inspect.signature(callback).parameters.values() if p.default is p.empty]
+        return callback if required else callback.__func__
+    return callback
+
+
+def _looks_misspelt(name: str, value: object) -> bool:
+    is_code = callable(value) or hasattr(value, "__get__")
+    return not is_code and bool(difflib.get_close_matches(name, OPTION_NAMES, cutoff=0.85))
+
+
+def _snapshot(value: Any) -> Any:
+    return value.copy() if isinstance(value, (list, dict, set)) else value
+
+
+_reprs = reprlib.Repr()
+_reprs.maxother = _reprs.maxstring = 120
+_short_repr = _reprs.repr

@@ -1,0 +1,84 @@
+"""One step's code, compiled and run as a notebook would."""
+
+import ast
+import functools
+import types
+from collections.abc import Coroutine
+from typing import Any
+
+from . import sources
+from .stubs import STOP_IF_SUBMITTED
+
+_CO_COROUTINE = 0x80
+
+
+class Cell:
+    def __init__(self, code: str, filename: str) -> None:
+        self._source = sources.Source(filename, code)
+        tree = ast.parse(code, filename)
+        if "except" in code:
+            _let_submit_through(tree)
+        parts: list[tuple[ast.Module | ast.Expression, str]] = [(tree, "exec")]
+        if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+            tree.body.pop()
+            parts.append((ast.Expression(last.value), "eval"))
+        self._parts: list[types.CodeType] = [
+            compile(part, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True) for part, mode in parts
+        ]
+        self._source.keep_for(self._parts)
+
+    def run(self, namespace: dict[str, Any]) -> Any:
+        """The value of the last expression, if the code ends in one."""
+        namespace.pop("__warningregistry__", None)  # it knows line numbers but not steps, and would hide new warnings
+        for part in self._parts:
+            value = eval(part, namespace)
+            if part.co_flags & _CO_COROUTINE:
+                value = _await(value)
+        return value
+
+
+def _let_submit_through(tree: ast.Module) -> None:
+    """Begin every catch-all handler with a check, so that a retry loop cannot carry on past SUBMIT."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ExceptHandler) and (node.type is None or "BaseException" in ast.dump(node.type)):
+            check = ast.Expr(ast.Call(ast.Name(STOP_IF_SUBMITTED, ast.Load()), [], []))
+            node.body.insert(0, ast.fix_missing_locations(ast.copy_location(check, node)))
+
+
+@functools.cache
+def _event_loop() -> Any:
+    """One for all steps, since tasks, locks and queues belong to the loop that first used them."""
+    import asyncio
+
+    return asyncio.new_event_loop()
+
+
+def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    def run_beside(*args: Any, **kwargs: Any) -> Any:
+        """`asyncio.run` refuses to start inside a running loop, so it gets a thread."""
+        thread = ThreadPoolExecutor(1)
+        try:
+            return thread.submit(run, *args, **kwargs).result()
+        finally:
+            thread.shutdown(wait=False)
+
+    loop = _event_loop()
+    task = loop.create_task(coroutine)
+    run, asyncio.run = asyncio.run, run_beside
+    try:
+        return loop.run_until_complete(task)
+    except BaseException as stop:
+        # Left pending, the rest of this step would run during a later one.
+        if task.cancel():
+            try:
+                loop.run_until_complete(task)
+            except asyncio.CancelledError as cancelled:
+                raise stop.with_traceback(cancelled.__traceback__) from None
+        elif not task.cancelled():
+            task.exception()  # or asyncio logs that nobody looked
+        raise
+    finally:
+        asyncio.run = run

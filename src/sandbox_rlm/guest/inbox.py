@@ -1,0 +1,74 @@
+"""Reads what the host uploaded in pieces. A piece whose name ends in `.z` is compressed."""
+
+import contextlib
+import gc
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from ..wire import values
+
+
+class Inbox:
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+
+    def value(self, body: bytes, pieces: list[str]) -> Any:
+        if not pieces:
+            return values.loads(body)
+        data = bytearray()
+        for piece in pieces:
+            data += self._read(piece)
+        self.discard(pieces)
+        text = data.decode()
+        del data  # at most two copies at a time: a guest may have little memory
+        with collector_paused():
+            return values.loads(text)
+
+    def unpack(self, pieces: list[str], target: str) -> None:
+        """Extract a tar archive, holding one piece of it at a time."""
+        import tarfile
+
+        stream = io.BufferedReader(_Chain(map(self._read, pieces)))
+        with tarfile.open(fileobj=stream, mode="r|*") as archive:
+            archive.extraction_filter = lambda member, _: member  # the host wrote it
+            archive.extractall(target)
+        self.discard(pieces)
+
+    def discard(self, pieces: list[str]) -> None:
+        for piece in pieces:
+            os.unlink(os.path.join(self.directory, piece))
+
+    def _read(self, piece: str) -> bytes:
+        with open(os.path.join(self.directory, piece), "rb") as file:
+            data = file.read()
+        return zlib.decompress(data) if piece.endswith(".z") else data
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """While building a large value, the cycle collector takes half of the time and can find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Chain(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._current = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._current.readinto(buffer)):
+            self._current = io.BytesIO(next(self._chunks, b""))
+            count = self._current.readinto(buffer)
+        return count

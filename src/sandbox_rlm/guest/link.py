@@ -1,0 +1,81 @@
+"""The worker's end of the channel. Any thread can ask the host something and wait for its own answer."""
+
+import itertools
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from ..wire.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
+from ..wire.messages import NO_BODY, Answer, Execute, Message, Request, decode, encode
+
+
+class Link:
+    def __init__(self, reads: int, writes: int, on_request: Callable[[Request, bytes], None]) -> None:
+        self.steps: SimpleQueue[tuple[Execute, bytes]] = SimpleQueue()
+        self._writes = writes
+        self._on_request = on_request
+        self._pid = os.getpid()
+        self._ids = itertools.count()
+        self._write_lock = threading.Lock()
+        self._room = threading.Condition()
+        self._answers: dict[int, SimpleQueue[tuple[Answer, bytes]]] = {}
+        self._sizes: dict[int, int] = {}
+        threading.Thread(target=self._read, args=(reads,), name="sandbox-link", daemon=True).start()
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def send(self, message: Message, body: bytes = NO_BODY) -> None:
+        line = encode(message, body)
+        with self._write_lock:
+            if len(line) <= select.PIPE_BUF:
+                os.write(self._writes, line)
+                return
+            # A signal would end a long write early, and its handler could raise with half a line sent.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+            try:
+                signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD))
+                rest = memoryview(line)
+                while rest:
+                    rest = rest[os.write(self._writes, rest) :]
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def ask(self, question: Callable[[int], Message], body: bytes) -> tuple[Answer, bytes]:
+        if self.is_forked:
+            raise RuntimeError("A child process cannot reach the host. Use threads for this, not processes.")
+        id = next(self._ids)
+        try:
+            with self._room:
+                self._room.wait_for(lambda: self._has_room_for(len(body)))
+                self._sizes[id] = len(body)
+            answer = self._answers[id] = SimpleQueue()
+            self.send(question(id), body)
+            return answer.get()
+        finally:
+            self._answers.pop(id, None)
+            with self._room:
+                self._sizes.pop(id, None)
+                self._room.notify_all()
+
+    def _has_room_for(self, size: int) -> bool:
+        sizes = self._sizes.values()
+        return not sizes or (len(sizes) < MAX_CALLS_AT_ONCE and sum(sizes) + size <= MAX_MESSAGE)
+
+    def _read(self, fd: int) -> None:
+        try:
+            with open(fd, "rb") as lines:
+                for line in lines:
+                    message, body = decode(line[:-1])
+                    if isinstance(message, Execute):
+                        self.steps.put((message, body))
+                    elif isinstance(message, Request):
+                        threading.Thread(target=self._on_request, args=(message, body), daemon=True).start()
+                    elif isinstance(message, Answer) and (waiting := self._answers.get(message.id)):
+                        waiting.put((message, body))
+        finally:
+            os.killpg(0, signal.SIGKILL)  # without the host there is nothing left to do

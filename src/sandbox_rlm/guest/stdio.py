@@ -1,0 +1,36 @@
+"""Points the standard streams at the relay, and puts them back after code that moved them."""
+
+import contextlib
+import io
+import os
+import sys
+
+
+class _StaysOpen(io.FileIO):
+    """Logging handlers keep the stream they first saw, so closing `sys.stdout` must not close it."""
+
+    def close(self) -> None:
+        pass
+
+
+class Stdio:
+    def __init__(self, prints: int) -> None:
+        self._prints = prints
+        self._nothing = os.open(os.devnull, os.O_RDONLY)
+        self._streams: dict[str, io.TextIOWrapper] = {}
+        self.restore()
+
+    def restore(self) -> None:
+        for fd, name in enumerate(("stdin", "stdout", "stderr")):
+            os.dup2(self._prints if fd else self._nothing, fd)
+            if getattr(self._streams.get(name), "buffer", None) is None:  # new, or detached
+                # Unbuffered, so that prints keep their place among those of subprocesses and C code.
+                raw = _StaysOpen(fd, "w" if fd else "r", closefd=False)
+                self._streams[name] = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+            setattr(sys, name, self._streams[name])
+            setattr(sys, f"__{name}__", self._streams[name])
+
+    def flush(self) -> None:
+        for name in ("stdout", "stderr"):
+            with contextlib.suppress(Exception):  # it may be anything by now
+                getattr(sys, name).flush()

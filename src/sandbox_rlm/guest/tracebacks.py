@@ -1,0 +1,24 @@
+"""Errors as the model should read them: its own lines, and none of ours."""
+
+import linecache
+import os
+import traceback
+
+_OUR_FILES = (os.path.dirname(os.path.dirname(__file__)), "sandbox_rlm/")  # as source, and as the host's bytecode
+_DSPY_BRIDGE = "dspy/primitives/sandbox_guest.py"
+
+
+def format_error(error: BaseException) -> str:
+    if isinstance(error, SyntaxError) and error.text is None and error.filename and error.lineno:
+        error.text = linecache.getline(error.filename, error.lineno)  # errors found after parsing lack it
+    report = traceback.TracebackException.from_exception(error)
+    pending = [report]
+    while pending:
+        part = pending.pop()
+        part.stack[:] = [frame for frame in part.stack if not _is_ours(frame.filename)]
+        pending += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
+    return "".join(report.format())
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith(_OUR_FILES) or filename.endswith(_DSPY_BRIDGE)

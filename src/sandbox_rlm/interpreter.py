@@ -1,0 +1,232 @@
+"""DSPy's interpreter protocol: the synchronous face of a session."""
+
+import contextlib
+import dataclasses
+import keyword
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Self, TypeVar, Unpack, cast
+
+from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
+from dspy.utils import callback
+
+from . import backends, dspy_internals
+from .channel import Ended, broken_protocol
+from .configurable import Configurable
+from .dspy_internals import Tool
+from .options import OPTION_NAMES, OptionValues
+from .session import Job, Report, Session
+from .shipping.files import guest_path
+from .step import Step
+from .tools import ToolAborted, run_tool
+from .wire.limits import MiB
+from .wire.lines import ProtocolError
+from .wire.refusal import Unsendable
+from .wire.values import loads
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+with_callbacks = cast("Callable[[Method], Method]", callback.with_callbacks)
+
+_MAX_CODE = 4 * MiB
+_RESERVED = frozenset({"SUBMIT", "__builtins__"})
+
+
+class SandboxInterpreter(Configurable):
+    """A persistent Python REPL in a sandbox, for `dspy.RLM` and `dspy.Flex`.
+
+    Pass the class, a subclass or `.factory(...)` as `interpreter_factory`. Each option is a keyword and also a class
+    attribute. Nothing is allocated until the first `start` or `execute`.
+    """
+
+    def __init__(
+        self,
+        tools: Mapping[str, Tool] | None = None,
+        output_fields: list[dict[str, Any]] | None = None,
+        **options: Unpack[OptionValues],
+    ) -> None:
+        self.tools = dict(tools or {})
+        self.output_fields = output_fields
+        self._session = Session(self._configure(options))
+        self._step: Step | None = None
+        self._step_lock = threading.Lock()
+        finalizer = weakref.finalize(self, self._session.close, Ended("It was garbage-collected."), wait=False)
+        finalizer.atexit = False  # loop.py closes what is left at exit, and waits for it
+
+    @property
+    def session_id(self) -> str:
+        return self._session.id
+
+    @property
+    def sandbox_id(self) -> str | None:
+        return self._session.sandbox_id
+
+    @with_callbacks
+    def start(self) -> None:
+        """Get the sandbox ready, unless it already is."""
+        with self._as_dspy_errors():
+            self._session.start()
+
+    @with_callbacks
+    def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
+        """Assign `variables` afresh and run `code`. docs/errors-and-limits.md lists the results and errors."""
+        if not self._step_lock.acquire(blocking=False):
+            raise CodeInterpreterError("A step is already running. Wait for it, or use one interpreter per thread.")
+        try:
+            with self._as_dspy_errors():
+                self._session.raise_if_unusable()
+                self._step = step = self._session.new_step()
+                job = self._check(code, {} if variables is None else variables)
+                self._start_if_needed()
+                return self._result(job, self._session.execute(step, job))
+        finally:
+            self._step = None
+            self._step_lock.release()
+
+    @with_callbacks
+    def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Run one registered tool on the host."""
+        if tool_name not in self.tools:
+            raise CodeInterpreterError(f"There is no tool named {tool_name!r}.")
+        return run_tool(self.tools[tool_name], args, kwargs)
+
+    @with_callbacks
+    def shutdown(self) -> None:
+        """Delete the sandbox. Safe to repeat, from any thread and during a step."""
+        self._session.close(Ended("The interpreter was shut down."))
+
+    def provide_dspy(self) -> None:
+        """Nothing to do in advance: the guest asks for DSPy when an import needs it."""
+
+    def interrupt(self) -> None:
+        """From another thread: stop the running step, if there is one, and keep the state."""
+        if step := self._step:
+            step.interrupt("The step was interrupted.")
+
+    def write_file(self, path: str | os.PathLike[str], data: bytes | str) -> None:
+        """Write a file, relative to the guest's working directory. Text is written as UTF-8."""
+        if not isinstance(data, (bytes, bytearray, memoryview, str)):
+            raise TypeError(f"data must be bytes or a string, not {type(data).__name__}.")
+        path, data = guest_path(path), data.encode() if isinstance(data, str) else bytes(data)
+        with self._as_dspy_errors():
+            self._start_if_needed()
+            self._session.write_file(path, data)
+
+    def read_file(self, path: str | os.PathLike[str]) -> bytes:
+        """Read a file, relative to the guest's working directory."""
+        path = guest_path(path)
+        with self._as_dspy_errors():
+            self._start_if_needed()
+            return self._session.read_file(path)
+
+    def __call__(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
+        return self.execute(code, variables)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in OPTION_NAMES and "_session" in vars(self):
+            self._session.options = dataclasses.replace(self._session.options, **{name: value})
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        session = self._session
+        backend = session.backend_name or backends.name_of(self.backend)
+        state = session.state if session.state != "ready" or not self._step else "running"
+        return f"<{type(self).__name__} backend={backend} state={state} sandbox_id={self.sandbox_id}>"
+
+    def _start_if_needed(self) -> None:
+        if self._session.state != "ready":
+            self.start()
+
+    def _check(self, code: object, variables: object) -> Job:
+        """DSPy changes the tools and fields after construction, in a nested call to what a guest sent."""
+        if not isinstance(code, str) or len(code) > _MAX_CODE:
+            raise CodeInterpreterError(
+                f"code must be a string of at most {_MAX_CODE // MiB} MiB. Pass data as variables."
+            )
+        if not isinstance(variables, Mapping):
+            raise CodeInterpreterError(f"variables must be a dict, not {type(variables).__name__}.")
+        tools = dict(self.tools)
+        _check_names("tool", tools, _RESERVED)
+        _check_names("variable", variables, _RESERVED | tools.keys())
+        if uncallable := [name for name, tool in tools.items() if not callable(tool)]:
+            raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
+        dspy_internals.keep_value_rules(tools)
+        try:
+            inputs = self._session.inputs.changes(variables)
+        except Unsendable as refusal:
+            raise CodeInterpreterError(f"The input {refusal}") from None
+        return Job(code, _field_names(self.output_fields), inputs, tools, self.invoke_tool)
+
+    def _result(self, job: Job, report: Report) -> Any:
+        outcome, text = report.done.outcome, report.done.text.removesuffix("\n")
+        if report.trouble:
+            raise CodeExecutionError(f"{text}\n{report.trouble} Variables are kept.".lstrip("\n"))
+        if outcome == "printed":
+            return text if report.done.text else None
+        if outcome == "syntax":
+            raise SyntaxError(text)
+        if outcome == "raised" and dspy_internals.is_own_import(job.code):
+            raise Ended(f"DSPy could not be imported in the sandbox.\n{text}\n")
+        if outcome == "raised":
+            raise CodeExecutionError(text)
+        value, fields = loads(report.body), ["output"] if job.fields is None else job.fields
+        if outcome == "value" and job.fields is None:
+            return value
+        if outcome == "submitted" and type(value) is list and len(value) == len(fields):
+            return FinalOutput(dict(zip(fields, value, strict=True)))
+        raise ProtocolError("a malformed result")
+
+    @contextlib.contextmanager
+    def _as_dspy_errors(self) -> Iterator[None]:
+        """Every failure that ends the session passes through here, and deletes the sandbox on its way."""
+        try:
+            yield
+        except (Ended, ProtocolError) as failure:
+            reason = failure if isinstance(failure, Ended) else broken_protocol(failure)
+            self._session.close(reason)
+            if isinstance(reason, ToolAborted):
+                raise reason.error from reason.error.__cause__
+            error = CodeInterpreterError(f"{reason} (sandbox_id={self.sandbox_id}, session_id={self.session_id})")
+            vars(error).update(sandbox_id=self.sandbox_id, session_id=self.session_id)
+            raise error from reason.__cause__
+
+
+class E2BInterpreter(SandboxInterpreter):
+    """`SandboxInterpreter` on E2B."""
+
+    backend = _only_backend = "e2b"
+
+
+class SuperserveInterpreter(SandboxInterpreter):
+    """`SandboxInterpreter` on Superserve. It also takes the option names of Superserve's own recipe."""
+
+    backend = _only_backend = "superserve"
+    _aliases: ClassVar[Mapping[str, str]] = {"from_template": "template", "step_timeout": "execution_timeout"}
+
+
+def _check_names(kind: str, names: Iterable[object], taken: Iterable[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+            raise CodeInterpreterError(f"The {kind} name {name!r:.80} is not a Python identifier. Rename it.")
+        if name in taken:
+            raise CodeInterpreterError(f"The {kind} name {name!r} is taken by a tool or by the REPL. Rename it.")
+
+
+def _field_names(output_fields: Any) -> list[str] | None:
+    if output_fields is None:
+        return None
+    if not isinstance(output_fields, (list, tuple)) or not all(isinstance(f, Mapping) for f in output_fields):
+        raise CodeInterpreterError('output_fields must be a list such as [{"name": "answer"}].')
+    names = [field.get("name") for field in output_fields]
+    _check_names("output field", names, ())
+    if len(set(names)) < len(names):
+        raise CodeInterpreterError(f"output_fields names a field twice: {names}.")
+    return names

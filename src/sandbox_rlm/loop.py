@@ -1,0 +1,93 @@
+"""A session's private asyncio thread. It makes no difference whether the caller has a running loop of its own."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_EXIT_PATIENCE = 30
+_running: set["Loop"] = set()
+
+
+class Loop:
+    """Runs `main` until it returns or is stopped, then `unwind`, then the synchronous `last_rites`.
+
+    All of the clean-up happens on this thread, which already exists when the interpreter is exiting and will start
+    no other.
+    """
+
+    def __init__(
+        self,
+        main: Callable[[], Coroutine[Any, Any, None]],
+        unwind: Callable[[], Coroutine[Any, Any, None]],
+        last_rites: Callable[[], None],
+    ) -> None:
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(main, unwind, last_rites), name="sandbox-rlm", daemon=True
+        )
+
+    def start(self) -> None:
+        _running.add(self)
+        self._thread.start()
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        # A forked child has a copy of the loop's wake-up socket, but the sandbox is its parent's.
+        if os.getpid() == self._pid:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(function, *args)
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """The future is cancelled, or never completes, if the loop stops first."""
+        try:
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        except RuntimeError:
+            coroutine.close()
+            return Future()
+
+    def stop(self) -> None:
+        self.call(self._stop.set)
+
+    def join(self, timeout: float) -> None:
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(timeout)
+
+    def _run(self, main: Callable[[], Any], unwind: Callable[[], Any], last_rites: Callable[[], None]) -> None:
+        async def live() -> None:
+            task = asyncio.create_task(main())
+            task.add_done_callback(lambda _: self._stop.set())
+            await self._stop.wait()
+            task.cancel()
+            await asyncio.wait([task])
+            await unwind()
+            leftovers = asyncio.all_tasks() - {asyncio.current_task()}
+            for leftover in leftovers:
+                leftover.cancel()
+            await asyncio.gather(*leftovers, return_exceptions=True)
+            await self._loop.shutdown_asyncgens()
+
+        try:
+            self._loop.run_until_complete(live())
+        finally:
+            self._loop.close()
+            last_rites()
+            _running.discard(self)
+
+
+@atexit.register
+def _stop_all() -> None:
+    loops = list(_running)
+    for loop in loops:
+        loop.stop()
+    deadline = time.monotonic() + _EXIT_PATIENCE
+    for loop in loops:
+        loop.join(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,199 @@
+"""One sandbox, from the request for it to its deletion. Whatever happens in between, it is deleted."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Coroutine
+from concurrent import futures
+from typing import Any, TypeVar
+
+from .backends.base import Backend, BackendError, Sandbox, SandboxGone, Spec, Throttled, TryAgain
+from .channel import Channel, Ended
+from .lease import Lease
+from .log import logger
+from .loop import Loop
+from .retry import pauses, retrying
+from .shipping import worker
+from .wire import values
+from .wire.lines import ProtocolError
+
+T = TypeVar("T")
+
+OURS = {"sandbox_rlm": "1"}
+SESSION_TAG = "dspy_session"
+_START_TAG = "sandbox_rlm_start"
+
+_DELETE_ATTEMPTS = 6
+_DELETE_PATIENCE = 8
+_PROBE_SECONDS = 3
+
+
+class Machine:
+    def __init__(self, backend: Backend, spec: Spec, lease_seconds: float, deadline: float, quota_until: float) -> None:
+        self.sandbox: Sandbox | None = None
+        self._loop = Loop(self._live, self._unwind, self._delete_what_is_left)
+        self.channel = Channel(self._loop)
+        self.lease = Lease(lease_seconds, self._loop)
+        self._backend = backend
+        self._spec = dataclasses.replace(spec, tags={**spec.tags, **OURS, _START_TAG: uuid.uuid4().hex})
+        self._deadline, self._quota_until = deadline, quota_until
+        self._creating: asyncio.Task[Sandbox] | None = None
+        self._may_have_strays = False
+        self._is_deleted = False
+        self._started: futures.Future[None] = futures.Future()
+
+    def start(self) -> None:
+        self._loop.start()
+        # Retries stop at the deadline by themselves, and can say more than a time-out can.
+        self.wait(self._started, self._deadline + 0.5, "start the sandbox")
+
+    def close(self, reason: Ended, *, wait: bool = True) -> None:
+        """Deletion goes on in the background if it is slow, and the process waits for it at exit."""
+        self.channel.end(reason)
+        if wait:
+            self._loop.join(_DELETE_PATIENCE if self.sandbox else _PROBE_SECONDS)
+
+    def finishes_by(self, future: futures.Future[Any], until: float) -> bool:
+        timeout = min(max(until - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        futures.wait([future, self.channel.ended], timeout, futures.FIRST_COMPLETED)
+        self.channel.raise_if_ended()
+        return future.done()
+
+    def wait(self, future: futures.Future[T], until: float, goal: str) -> T:
+        if not self.finishes_by(future, until):
+            raise Ended(f"It took too long to {goal}. Try again, or raise start_timeout.")
+        return future.result()
+
+    def ask(self, job: str, *args: Any, until: float) -> Any:
+        """Have the worker do a job. Its failure is an `OSError`, since most jobs are about files."""
+        failed, body = self.wait(self.channel.request(job, *args), until, f"{job} files in the sandbox")
+        match values.loads(body):
+            case [int(number), str(reason)] if failed:
+                raise OSError(number, reason)
+            case [None, str(reason)] if failed:
+                raise OSError(reason)
+            case result if not failed:
+                return result
+        raise ProtocolError("a malformed error")
+
+    def upload(self, name: str, data: bytes, until: float) -> futures.Future[None]:
+        async def upload(sandbox: Sandbox) -> None:
+            path = f"{self.channel.ready.result()}/{name}"
+            try:
+                await retrying(lambda: sandbox.upload(path, data), "upload to the sandbox", until)
+            except Exception as error:
+                self.channel.end(await self._explain(error))
+
+        assert self.sandbox
+        return self._loop.submit(upload(self.sandbox))
+
+    async def _live(self) -> None:
+        try:
+            sandbox = await retrying(self._create, f"get a sandbox from {self._backend.name}", self._quota_until)
+            await _until_one_ends(self._run_worker(sandbox), *([] if sandbox.is_local else [self.lease.keep(sandbox)]))
+        except Exception as error:
+            self.channel.end(await self._explain(error))
+        finally:
+            self.channel.end(Ended("The process is exiting."))
+
+    async def _create(self) -> Sandbox:
+        async def create() -> Sandbox:
+            self.lease.begin()
+            try:
+                self.sandbox = await self._backend.create(self._spec)
+            except TryAgain as error:
+                self._may_have_strays |= not isinstance(error, Throttled)
+                raise
+            logger.info("Started %s", self)
+            return self.sandbox
+
+        if self._may_have_strays:
+            with contextlib.suppress(BackendError):  # there is another look at the end
+                await asyncio.to_thread(self._delete_strays)
+        # Cancelling the request would not cancel the sandbox, and we would never learn its id.
+        self._creating = asyncio.create_task(create())
+        return await asyncio.shield(self._creating)
+
+    async def _run_worker(self, sandbox: Sandbox) -> None:
+        channel = self.channel
+        arguments = worker.arguments(sandbox)
+        await retrying(
+            lambda: sandbox.run(arguments, channel.receive, channel.receive_noise), "start the worker", self._deadline
+        )
+        channel.ready.add_done_callback(lambda _: self._started.set_result(None))
+        how = await _until_one_ends(sandbox.wait(), channel.write_forever(sandbox.send))
+        if channel.ready.done():
+            raise TryAgain(f"The worker's process ended ({how}).{channel.last_words()}")
+        hint = "" if sandbox.is_local else " The template must have Python 3.10 or later on its PATH as python3."
+        raise Ended(f"The worker did not start ({how}).{hint}{channel.last_words()}")
+
+    async def _explain(self, error: Exception) -> Ended:
+        if isinstance(error, Ended):
+            return error
+        if isinstance(error, SandboxGone):
+            return self.lease.expired(error)
+        if isinstance(error, TryAgain) and self.sandbox:
+            try:  # an expired sandbox looks like a broken connection until the provider is asked
+                await self.lease.renew(self.sandbox, timeout=_PROBE_SECONDS)
+            except Ended as expired:
+                return expired
+            return Ended(f"Lost the connection to the sandbox: {error}")
+        reason = Ended(str(error) if isinstance(error, BackendError) else f"The backend failed: {error!r}")
+        reason.__cause__ = error
+        return reason
+
+    async def _unwind(self) -> None:
+        if self._creating:
+            await asyncio.gather(self._creating, return_exceptions=True)
+        if self.sandbox:
+            try:
+                async with asyncio.timeout(_DELETE_PATIENCE / 2):
+                    await self.sandbox.close()
+                self._is_deleted = True
+            except Exception as error:
+                logger.debug("Could not delete %s at the first try: %r", self, error)
+
+    def _delete_what_is_left(self) -> None:
+        failure = None
+        for pause in itertools.islice(pauses(0.1, 2), _DELETE_ATTEMPTS):
+            try:
+                if self.sandbox and not self._is_deleted:
+                    self._backend.delete(self.sandbox.id)
+                    self._is_deleted = True
+                if self._may_have_strays:
+                    self._delete_strays()
+            except Exception as error:
+                failure = error
+                time.sleep(pause)
+            else:
+                if self.sandbox:
+                    logger.info("Deleted %s", self)
+                return
+        logger.error(
+            "Could not delete %s: %s It ends with its lease, or with: sandbox-rlm reap --backend %s --session %s",
+            *(self, failure, self._backend.name, self._spec.tags[SESSION_TAG]),
+        )
+
+    def _delete_strays(self) -> None:
+        """Those that a create made although its answer was lost."""
+        for stray in self._backend.list({_START_TAG: self._spec.tags[_START_TAG]}):
+            self._backend.delete(stray.id)
+
+    def __str__(self) -> str:
+        ids = f"sandbox_id={self.sandbox.id if self.sandbox else None}, session_id={self._spec.tags[SESSION_TAG]}"
+        return f"the {self._backend.name} sandbox ({ids})"
+
+
+async def _until_one_ends(*coroutines: Coroutine[Any, Any, Any]) -> Any:
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,60 @@
+"""Sandboxes that model code starts from inside another. Each is billed, so they are counted and never outlive it."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+
+from .channel import Ended
+
+MAX_NESTED = 8
+NESTED_QUOTA_SECONDS = 30
+
+_parent: contextvars.ContextVar["Nest | None"] = contextvars.ContextVar("sandbox_rlm_parent", default=None)
+
+
+class Nest:
+    """One session's place in the tree of sessions under a top-level call."""
+
+    def __init__(self) -> None:
+        self._parent: Nest | None = None
+        self._children: dict[Nest, Callable[[], None]] = {}
+        self._slots = threading.Semaphore(MAX_NESTED)  # the whole tree shares its root's
+        self._lock = threading.Lock()
+        self._has_left = False
+
+    @property
+    def is_nested(self) -> bool:
+        return self._parent is not None
+
+    def adopt_from_this_context(self) -> None:
+        _parent.set(self)
+
+    def join(self, close: Callable[[], None]) -> None:
+        """Take a slot under the session that this context works for, if there is one."""
+        parent = _parent.get()
+        if parent is None or parent is self or self._parent:
+            return
+        with parent._lock:
+            if parent._has_left:
+                raise Ended("The sandbox that asked for this nested one has ended.")
+            if not parent._slots.acquire(blocking=False):
+                raise Ended(
+                    f"Too many nested sandboxes: at most {MAX_NESTED} can be alive under one call. "
+                    "Run fewer nested RLMs at once, or use dspy.Predict or llm_query, which need none."
+                )
+            parent._children[self] = close
+            self._parent, self._slots = parent, parent._slots
+
+    def close_children(self) -> None:
+        with self._lock:
+            closers = list(self._children.values())
+        for close in closers:
+            close()
+
+    def leave(self) -> None:
+        self._has_left = True
+        self.close_children()
+        if self._parent:
+            with self._parent._lock:
+                if self._parent._children.pop(self, None):
+                    self._slots.release()

@@ -1,0 +1,1 @@
+"""What goes to and from the guest in bulk, each once: the worker, inputs, files, packages and outputs."""

@@ -1,0 +1,70 @@
+"""Tools' signatures: what the guest is told of them, and how its arguments are fitted to them."""
+
+import contextlib
+import inspect
+from inspect import Parameter
+from typing import Any
+
+from . import dspy_internals, secrets, values
+from .dspy_internals import Tool
+from .wire.refusal import Unsendable
+
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+_LONGEST_DEFAULT = 200
+
+
+def describe(name: str, tool: Tool) -> dict[str, Any]:
+    signature = _signature(tool)
+    return {
+        "name": name,
+        "doc": inspect.getdoc(tool),
+        "parameters": [
+            [parameter.name, parameter.kind.name, _default(parameter), _hint(parameter.annotation)]
+            for parameter in signature.parameters.values()
+        ],
+        "returns": _hint(signature.return_annotation),
+    }
+
+
+def call(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call `tool`, even if it shows positional parameters and takes keywords only, as DSPy's wrappers do."""
+    function = dspy_internals.wrapped_function(tool)
+    if not args or not (function or _takes_keywords_only(tool)):
+        return tool(*args, **kwargs)
+    signature = _signature(tool)
+    signature.bind_partial(*args, **kwargs)  # for its errors
+    filled = list(signature.parameters.values())[: len(args)]
+    if all(parameter.kind is Parameter.POSITIONAL_OR_KEYWORD for parameter in filled):
+        return tool(**{parameter.name: value for parameter, value in zip(filled, args, strict=True)}, **kwargs)
+    return (function or tool)(*args, **kwargs)  # `*args` and `/` have no names to go by
+
+
+def _takes_keywords_only(tool: Tool) -> bool:
+    code = getattr(tool, "__code__", None)
+    return code is not None and not code.co_argcount and not code.co_flags & inspect.CO_VARARGS
+
+
+def _signature(tool: Tool) -> inspect.Signature:
+    try:
+        return inspect.signature(tool)
+    except (TypeError, ValueError):
+        return _ANY_ARGUMENTS
+
+
+def _default(parameter: Parameter) -> str | None:
+    """Only for show, as the host fills defaults in. Empty for one that the guest should not or cannot see."""
+    default = parameter.default
+    if default is Parameter.empty:
+        return None
+    is_number = default is None or isinstance(default, (int, float))
+    is_harmless_text = isinstance(default, str) and not secrets.may_be_secret(parameter.name, default)
+    with contextlib.suppress(Unsendable):
+        if is_number or is_harmless_text or (isinstance(default, (tuple, list, dict)) and not default):
+            return values.dumps(default, parameter.name, _LONGEST_DEFAULT).decode()
+    return ""
+
+
+def _hint(annotation: Any) -> str | None:
+    if annotation is Parameter.empty:
+        return None
+    return annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)

@@ -1,0 +1,107 @@
+"""Waits for one step on the caller's thread: hands on what the guest sends, and keeps the deadline."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from .channel import Channel, Ended, Event
+from .wire.limits import HEARTBEAT_SECONDS
+from .wire.messages import Done, Interrupt, encode
+
+_GRACE_SECONDS = 4
+_REPEAT_SECONDS = 1
+_MISSED_HEARTBEATS = 6
+
+
+class Step:
+    """It exists from the moment `execute` is called, so that an early `interrupt` is not lost."""
+
+    def __init__(self, number: int, timeout: float | None, on_timeout: str) -> None:
+        self.number = number
+        self.stop_reason: str | None = None
+        self.excuse_limit = math.inf  # however often the guest asks, the clock runs again from then on
+        self._timeout = timeout
+        self._on_timeout = on_timeout
+        self._channel: Channel | None = None
+        self._deadline = self._kill_at = math.inf
+        self._interrupt_at = 0.0
+        self._excused_until = 0.0
+        self._heard = self._quiet_spells = 0
+        self._listen_at = 0.0
+
+    def interrupt(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+        if self._channel:
+            self._channel.wake()
+
+    @contextlib.contextmanager
+    def clock_stopped(self, until: float) -> Iterator[None]:
+        began, self._excused_until = time.monotonic(), until
+        try:
+            yield
+        finally:
+            self._deadline += max(min(time.monotonic(), until) - began, 0)
+            self._excused_until = 0
+
+    def run(
+        self, channel: Channel, line: bytes, on_event: Callable[[Event], None], on_stop: Callable[[], None]
+    ) -> tuple[Done, bytes]:
+        """After Ctrl-C, this raises `KeyboardInterrupt` only once the step has stopped or the channel has ended."""
+        self._channel = channel
+        self._deadline = time.monotonic() + (self._timeout or math.inf)
+        try:
+            channel.begin_step(self.number, line)
+            return self._wait(channel, on_event, on_stop)
+        except KeyboardInterrupt:
+            self.stop_reason = self.stop_reason or "The step was interrupted."
+            try:
+                self._wait(channel, on_event, on_stop)
+            except Ended as reason:
+                channel.end(reason)
+            finally:
+                if not channel.done:
+                    channel.end(Ended("Ctrl-C was pressed again before the step had stopped."))
+            raise
+
+    def _wait(
+        self, channel: Channel, on_event: Callable[[Event], None], on_stop: Callable[[], None]
+    ) -> tuple[Done, bytes]:
+        while not channel.done:
+            channel.raise_if_ended()
+            if event := channel.next_event(self._keep_time(channel, on_stop)):
+                on_event(event)
+        for event in channel.events_before_done():
+            on_event(event)
+        return channel.done
+
+    def _keep_time(self, channel: Channel, on_stop: Callable[[], None]) -> float:
+        """Do what is due, and say how long until the next thing is."""
+        now = time.monotonic()
+        self._listen(channel, now)
+        deadline = max(self._deadline, self._excused_until)
+        if not self.stop_reason:
+            if now < deadline:
+                # While the clock is stopped, the deadline can come closer at any time.
+                return min(min(deadline, self._listen_at) - now, 0.25 if self._excused_until else math.inf)
+            overdue = f"The step timed out: it ran past execution_timeout ({self._timeout:g} s)."
+            if self._on_timeout == "kill":
+                raise Ended(f'{overdue} Raise it, or set on_timeout="interrupt" to stop the step and keep the state.')
+            self.stop_reason = overdue
+        if now >= self._kill_at:
+            raise Ended(f"{self.stop_reason} It did not stop within {_GRACE_SECONDS} s, so the sandbox was deleted.")
+        if now >= self._interrupt_at:
+            channel.send(encode(Interrupt(self.number)))
+            if self._kill_at == math.inf:
+                on_stop()
+                self._kill_at = time.monotonic() + _GRACE_SECONDS
+            self._interrupt_at = now + _REPEAT_SECONDS
+        return max(min(self._interrupt_at, self._kill_at) - time.monotonic(), 0)
+
+    def _listen(self, channel: Channel, now: float) -> None:
+        # Spells are counted, not timed, so a host that was itself frozen does not blame the guest.
+        if now >= self._listen_at:
+            self._quiet_spells = self._quiet_spells + 1 if channel.chunks_heard == self._heard else 0
+            self._heard, self._listen_at = channel.chunks_heard, now + HEARTBEAT_SECONDS
+            if self._quiet_spells > _MISSED_HEARTBEATS:
+                raise Ended(f"The sandbox went silent for {_MISSED_HEARTBEATS * HEARTBEAT_SECONDS} s during a step.")

@@ -1,0 +1,15 @@
+"""The limits that both sides enforce. docs/errors-and-limits.md states them for users."""
+
+KiB = 1024
+MiB = 1024 * KiB
+
+MAX_INPUTS = 256 * MiB
+MAX_MESSAGE = 64 * MiB
+MAX_LINE = MAX_MESSAGE + 16 * MiB  # a value, beside printed output and a listing of outputs/
+MAX_DEPTH = 200
+MAX_PRINTED = 1 * MiB
+MAX_CALLS_AT_ONCE = 32
+MAX_OUTPUT_BYTES = 1024 * MiB
+MAX_OUTPUT_FILES = 10_000
+
+HEARTBEAT_SECONDS = 5

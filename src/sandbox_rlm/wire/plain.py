@@ -1,0 +1,118 @@
+"""Reduces models, enums, arrays and subclasses to the types that the wire carries. It imports no library to do so."""
+
+import datetime as dt
+import sys
+from enum import Enum
+from typing import Any
+
+from .limits import MAX_INPUTS
+from .refusal import TooLarge, Unsendable
+
+_BASES: dict[type, Any] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: lambda value: bytes(memoryview(value)),
+    dict: lambda value: dict(value.items()),
+    list: list,
+    tuple: tuple,
+    set: set,
+    frozenset: frozenset,
+    dt.datetime: lambda value: dt.datetime.combine(value, dt.datetime.timetz(value)),
+    dt.date: lambda value: dt.date(value.year, value.month, value.day),
+    dt.time: lambda value: dt.datetime.combine(dt.date.min, value).timetz(),
+    dt.timedelta: lambda value: dt.timedelta(value.days, value.seconds, value.microseconds),
+}
+_TOO_FINE = "Python's dates and times cannot hold it exactly. Round it to microseconds, or convert it to a string."
+
+
+def simplify(value: Any) -> Any:
+    """`value` one step plainer; what it contains is left alone. Nothing is consumed or turned into a repr."""
+    if isinstance(value, Enum):
+        return value.value
+    if is_a(value, "numpy", "ndarray", "generic"):
+        return _from_numpy(value)
+    if _is_pandas_missing(value):
+        return None
+    if is_a(value, "pandas", "Timestamp", "Timedelta") and _has_nanoseconds(value):
+        raise Unsendable(value, f"it is a {type(value).__name__} with nanoseconds. {_TOO_FINE}")
+    if is_a(value, "pandas", "Index") or is_a(value, "pandas.api.extensions", "ExtensionArray"):
+        return value.tolist()
+    if is_a(value, "array", "array"):
+        return value.tolist()
+    if hasattr(type(value), "__pydantic_fields_set__") or hasattr(type(value), "__dataclass_fields__"):
+        return _fields(value)
+    for base, convert in _BASES.items():
+        if isinstance(value, base):
+            return convert(value)
+    if is_a(value, "decimal", "Decimal"):
+        return sys.modules["decimal"].Decimal(value)
+    if is_a(value, "uuid", "UUID"):
+        return sys.modules["uuid"].UUID(int=value.int)
+    raise Unsendable(value, f"its type is {type(value).__name__}. {_advice(value)}")
+
+
+def is_a(value: object, module: str, *classes: str) -> bool:
+    """`isinstance` for classes that cannot have instances unless their module is already loaded."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
+
+
+def _is_pandas_missing(value: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return any(value is getattr(pandas, name, None) for name in ("NA", "NaT"))
+
+
+def _has_nanoseconds(value: Any) -> bool:
+    return bool(getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0))
+
+
+def _from_numpy(value: Any) -> Any:
+    if value.size > MAX_INPUTS // 2:
+        raise TooLarge(MAX_INPUTS)
+    kind = value.dtype.kind
+    if value.ndim:
+        # tolist() would turn nanosecond times into bare integers.
+        return list(value) if kind in "mM" or value.dtype.names else value.tolist()
+    if value.dtype.names:
+        return tuple(value[name] for name in value.dtype.names)
+    plain = value.tolist()
+    if kind in "mM" and isinstance(plain, int):
+        coarse = value.astype(f"{kind}8[us]")
+        if coarse != value or isinstance(coarse.item(), int) or value.dtype.name.endswith(("[Y]", "[M]", "64")):
+            raise Unsendable(value, f"it is a {value.dtype.name}. {_TOO_FINE}")
+        return coarse.item()
+    if type(plain) is type(value):  # a long double has no Python twin
+        if kind == "f" and (float(value) == value or value != value):
+            return float(value)
+        raise Unsendable(value, f"a float cannot hold this {value.dtype.name} exactly. Convert it first.")
+    return plain
+
+
+def _fields(value: Any) -> Any:
+    kind = type(value)
+    if getattr(kind, "__pydantic_root_model__", False):
+        return value.root
+    declared = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", {})
+    if hasattr(kind, "__dataclass_fields__"):
+        names = [field.name for field in sys.modules["dataclasses"].fields(value)]
+    else:
+        names = list(declared)
+    fields = {
+        name: getattr(value, name)
+        for name in names
+        if getattr(declared.get(name), "exclude", None) is not True and hasattr(value, name)
+    }
+    return fields | (getattr(value, "__pydantic_extra__", None) or {})
+
+
+def _advice(value: object) -> str:
+    if is_a(value, "pandas", "DataFrame"):
+        return 'Convert it first, as with df.to_dict("records").'
+    if is_a(value, "pandas", "Series"):
+        return "Convert it first, with .to_dict() or .tolist()."
+    if hasattr(value, "read"):
+        return "Read it first, and pass the text or bytes."
+    if hasattr(value, "__iter__"):
+        return "Convert it first, as with list(...) or dict(...)."
+    return "Convert it to a string, number, list or dict first."

@@ -1,0 +1,170 @@
+"""Values as JSON, exactly. What JSON cannot say is written `{"$sandbox": kind, "of": ...}`."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
+from typing import Any
+
+from .leaves import LEAVES
+from .limits import MAX_DEPTH, MAX_INPUTS, MAX_MESSAGE
+from .lines import ProtocolError
+from .plain import simplify
+from .refusal import TooDeep, TooLarge, Unsendable
+
+Simplify = Callable[[Any], Any]
+
+TAG = "$sandbox"
+_CONTAINERS = frozenset({list, dict, tuple, set, frozenset})
+_LITERALS = frozenset({float, bool, type(None)})
+CARRIED = _CONTAINERS | _LITERALS | LEAVES.keys()
+_LONG = 2**63
+_WORTH_REMEMBERING = 4096
+
+_has_surrogate = re.compile("[\ud800-\udfff]").search
+_write_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+def dumps(value: Any, name: str = "the value", limit: int = MAX_MESSAGE, simplify: Simplify = simplify) -> bytes:
+    """`value` as UTF-8 JSON. Raises `Unsendable`, which calls the value `name`."""
+    try:
+        packed = _Packer(limit, simplify).pack(value, 0)
+        encoded = _write_json(packed).encode()
+        if len(encoded) > limit:
+            raise TooLarge(limit)
+    except Unsendable as refusal:
+        refusal.name = name
+        raise
+    return encoded
+
+
+def dumps_all(named: Iterable[tuple[str, Any]]) -> bytes:
+    """Several values as one array, each under its own name in errors."""
+    parts, room = [], MAX_MESSAGE
+    for name, value in named:
+        parts.append(dumps(value, name))
+        room -= len(parts[-1]) + 1
+        if room < 0:
+            raise TooLarge(MAX_MESSAGE, name)
+    return b"[%b]" % b",".join(parts)
+
+
+def loads(text: str | bytes) -> Any:
+    try:
+        text = text if isinstance(text, str) else text.decode()
+        return (_TAGGED if TAG in text else _UNTAGGED).decode(text)
+    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ProtocolError(f"a malformed value ({type(error).__name__})") from None
+
+
+def check_keys(container: Collection[Any], simplify: Simplify) -> None:
+    """Refuse a dict or set whose keys would merge, or stop being hashable, once they are plain."""
+    if _CONTAINERS.isdisjoint(kinds := set(map(type, container))) and kinds <= CARRIED:
+        return
+    try:
+        intact = len(set(loads(dumps(list(container), limit=MAX_INPUTS, simplify=simplify)))) == len(container)
+    except TypeError:
+        intact = False
+    if not intact:
+        names = ", ".join(sorted(kind.__name__ for kind in kinds))
+        raise Unsendable(container, f"its keys ({names}) have no distinct, hashable plain form. Use strings or tuples.")
+
+
+class _Packer:
+    """Checks a value and tags what needs it. Parts that are already JSON are passed on uncopied."""
+
+    def __init__(self, limit: int, simplify: Simplify) -> None:
+        self._limit = limit
+        self._simplify = simplify
+        self._size = 0  # never more than the JSON will take
+        # A part that is shared many times over is walked once, so that `[big] * 10**9` is refused quickly.
+        self._large: dict[tuple[int, int], tuple[Any, Any, int]] = {}
+
+    def pack(self, value: Any, depth: int) -> Any:
+        before = self._size
+        if self._large and (known := self._large.get((id(value), depth))):
+            _, packed, size = known
+            self._size += size
+        else:
+            plain = value
+            try:
+                while type(plain) not in CARRIED:
+                    plain = self._simplify(plain)
+                packed = self._container(plain, depth + 1) if type(plain) in _CONTAINERS else self._leaf(plain)
+            except Unsendable as refusal:
+                refusal.inside(value, plain)
+                raise
+            if self._size - before > _WORTH_REMEMBERING:
+                self._large[id(value), depth] = value, packed, self._size - before
+        if self._size > self._limit:
+            raise TooLarge(self._limit)
+        return packed
+
+    def _leaf(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (str, bytes, bytearray, int):
+            self._size += value.bit_length() // 4 if kind is int else len(value)
+            if self._size > self._limit:
+                raise TooLarge(self._limit)
+        if kind in _LITERALS or (kind is int and -_LONG < value < _LONG) or (kind is str and _is_text(value)):
+            return value
+        self._size += len(TAG)
+        return {TAG: kind.__name__, "of": LEAVES[kind].write(value)}
+
+    def _container(self, value: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise TooDeep(value)
+        kind = type(value)
+        if kind is list:
+            return self._items(value, depth)
+        if kind is dict and self._has_json_keys(value):
+            items = value.values()
+            packed = self._items(items, depth)
+            return value if packed is items else dict(zip(value, packed, strict=True))
+        packed = self._items(list(chain.from_iterable(value.items()) if kind is dict else value), depth)
+        if kind is not tuple:
+            check_keys(value, self._simplify)
+        return {TAG: kind.__name__, "of": packed}
+
+    def _has_json_keys(self, value: dict[Any, Any]) -> bool:
+        try:
+            keys = "".join(value)
+        except TypeError:
+            return False
+        self._size += len(keys)
+        return TAG not in value and _is_text(keys)
+
+    def _items(self, items: Collection[Any], depth: int) -> Collection[Any]:
+        self._size += 2 * len(items)
+        if self._size > self._limit:
+            raise TooLarge(self._limit)
+        copy = None
+        for index, item in enumerate(items):
+            # Nearly all of a large input passes through here, so the common cases make no call.
+            kind = type(item)
+            if kind is str and item.isascii():
+                self._size += len(item)
+            elif not (kind in _LITERALS or (kind is int and -_LONG < item < _LONG)):
+                packed = self.pack(item, depth)
+                if packed is not item:
+                    copy = copy or list(items)
+                    copy[index] = packed
+        return copy or items
+
+
+def _is_text(text: str) -> bool:
+    return text.isascii() or not _has_surrogate(text)
+
+
+def _untag(node: dict[str, Any]) -> Any:
+    return _READERS[node[TAG]](node["of"]) if TAG in node else node
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **{kind.__name__: leaf.read for kind, leaf in LEAVES.items()},
+    **{kind.__name__: kind for kind in (tuple, set, frozenset)},
+    "dict": lambda flat: dict(zip(flat[::2], flat[1::2], strict=True)),
+}
+# `float` makes each NaN its own object, so a set keeps all of them.
+_UNTAGGED = json.JSONDecoder(parse_constant=float)
+_TAGGED = json.JSONDecoder(parse_constant=float, object_hook=_untag)
