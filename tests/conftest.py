@@ -1,0 +1,119 @@
+"""Every test runs with both SDKs pointed at loopback stand-ins, unless `--hosted` names a real service."""
+
+import os
+
+import dspy
+import hypothesis
+import pytest
+
+from sandbox_rlm import SandboxInterpreter
+from tests.standins import StandIn
+from tests.support import eventually
+
+CLOUDS = ["e2b", "superserve"]
+KEYS = {"e2b": "E2B_API_KEY", "superserve": "SUPERSERVE_API_KEY"}
+
+hypothesis.settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=200)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hosted", choices=CLOUDS, help="run the behaviour suite on the real service, which is billed")
+
+
+def pytest_configure(config):
+    if (hosted := config.getoption("hosted")) and not os.environ.get(KEYS[hosted]):
+        raise pytest.UsageError(f"--hosted {hosted} needs {KEYS[hosted]}")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend_name" in metafunc.fixturenames:
+        hosted = metafunc.config.getoption("hosted")
+        # The manual's example backend has to pass the behaviour suite as well.
+        extra = ["third-party"] if metafunc.module.__name__.startswith("tests.behaviour.") else []
+        metafunc.parametrize("backend_name", [hosted] if hosted else ["local", *CLOUDS, *extra])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("hosted"):
+        items[:] = [item for item in items if item.module.__name__.startswith("tests.behaviour.")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def standins(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("SANDBOX_RLM_CACHE", str(request.config.cache.mkdir("archives")))
+        environment.delenv("SANDBOX_RLM_BACKEND", raising=False)
+        if request.config.getoption("hosted"):
+            yield {}
+            return
+        for name in [name for name in os.environ if name.startswith(("E2B_", "SUPERSERVE_"))]:
+            environment.delenv(name)
+        with StandIn("e2b") as e2b, StandIn("superserve") as superserve:
+            for name, value in (e2b.env | superserve.env).items():
+                environment.setenv(name, value)
+            yield {"e2b": e2b, "superserve": superserve}
+
+
+@pytest.fixture(autouse=True)
+def no_sandbox_is_left(standins):
+    """Whatever a test does, it must leave no sandbox of ours."""
+    with dspy.context():
+        yield
+    try:
+        for provider in standins.values():
+            eventually(lambda p=provider: not [s for s in p.sandboxes() if "sandbox_rlm_start" in s["metadata"]])
+    finally:
+        for provider in standins.values():
+            provider.reset()
+
+
+@pytest.fixture(params=CLOUDS)
+def provider(request, standins):
+    return standins[request.param]
+
+
+@pytest.fixture
+def backend(backend_name):
+    """What to pass as `backend=`."""
+    if backend_name == "third-party":
+        return pytest.importorskip("tests.third_party").make_backend()
+    return backend_name
+
+
+@pytest.fixture
+def interpreters():
+    """Makes interpreters, and shuts them down after the test."""
+    made = []
+
+    def make(*args, **options):
+        made.append(SandboxInterpreter(*args, **options))
+        return made[-1]
+
+    yield make
+    for interpreter in made:
+        interpreter.shutdown()
+
+
+@pytest.fixture
+def make(backend, interpreters):
+    """Makes interpreters on each backend in turn."""
+    return lambda *args, **options: interpreters(*args, backend=backend, **options)
+
+
+@pytest.fixture
+def cloud(provider, interpreters):
+    """Makes interpreters on each stand-in in turn."""
+    return lambda *args, **options: interpreters(*args, backend=provider.name, **options)
+
+
+@pytest.fixture
+def box(make):
+    """An interpreter as a person drives it: steps give values."""
+    return make()
+
+
+@pytest.fixture
+def repl(make):
+    """An interpreter as RLM sets it up: steps give text."""
+    return make(output_fields=[{"name": "answer"}])
