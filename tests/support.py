@@ -14,7 +14,9 @@ import pytest
 from dspy.utils import DummyLM
 
 PROJECT = Path(__file__).parents[1]
-needs_dspy_35 = pytest.mark.skipif(not hasattr(dspy, "InterpreterPool"), reason="DSPy 3.4 has no real dspy in the guest")
+needs_dspy_35 = pytest.mark.skipif(
+    not hasattr(dspy, "InterpreterPool"), reason="DSPy 3.4 has no real dspy in the guest"
+)
 
 
 def eventually(condition, seconds=20):

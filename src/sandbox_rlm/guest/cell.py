@@ -30,10 +30,17 @@ class Cell:
     def run(self, namespace: dict[str, Any]) -> Any:
         """The value of the last expression, if the code ends in one."""
         namespace.pop("__warningregistry__", None)  # it knows line numbers but not steps, and would hide new warnings
+        if any(part.co_flags & _CO_COROUTINE for part in self._parts):
+            return _await(self._run_in_loop(namespace))
+        for part in self._parts:
+            value = eval(part, namespace)
+        return value
+
+    async def _run_in_loop(self, namespace: dict[str, Any]) -> Any:
         for part in self._parts:
             value = eval(part, namespace)
             if part.co_flags & _CO_COROUTINE:
-                value = _await(value)
+                value = await value
         return value
 
 

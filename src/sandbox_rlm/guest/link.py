@@ -13,17 +13,18 @@ from ..wire.messages import NO_BODY, Answer, Execute, Message, Request, decode, 
 
 
 class Link:
-    def __init__(self, reads: int, writes: int, on_request: Callable[[Request, bytes], None]) -> None:
+    def __init__(self, reads: int, writes: int) -> None:
         self.steps: SimpleQueue[tuple[Execute, bytes]] = SimpleQueue()
-        self._writes = writes
-        self._on_request = on_request
+        self._reads, self._writes = reads, writes
         self._pid = os.getpid()
         self._ids = itertools.count()
         self._write_lock = threading.Lock()
         self._room = threading.Condition()
         self._answers: dict[int, SimpleQueue[tuple[Answer, bytes]]] = {}
         self._sizes: dict[int, int] = {}
-        threading.Thread(target=self._read, args=(reads,), name="sandbox-link", daemon=True).start()
+
+    def listen(self, on_request: Callable[[Request, bytes], None]) -> None:
+        threading.Thread(target=self._read, args=(on_request,), name="sandbox-link", daemon=True).start()
 
     @property
     def is_forked(self) -> bool:
@@ -66,15 +67,15 @@ class Link:
         sizes = self._sizes.values()
         return not sizes or (len(sizes) < MAX_CALLS_AT_ONCE and sum(sizes) + size <= MAX_MESSAGE)
 
-    def _read(self, fd: int) -> None:
+    def _read(self, on_request: Callable[[Request, bytes], None]) -> None:
         try:
-            with open(fd, "rb") as lines:
+            with open(self._reads, "rb") as lines:
                 for line in lines:
                     message, body = decode(line[:-1])
                     if isinstance(message, Execute):
                         self.steps.put((message, body))
                     elif isinstance(message, Request):
-                        threading.Thread(target=self._on_request, args=(message, body), daemon=True).start()
+                        threading.Thread(target=on_request, args=(message, body), daemon=True).start()
                     elif isinstance(message, Answer) and (waiting := self._answers.get(message.id)):
                         waiting.put((message, body))
         finally:

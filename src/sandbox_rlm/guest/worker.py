@@ -28,7 +28,7 @@ Outcome = tuple[str, str, bytes]  # `Done.outcome`, `Done.text` and the body
 class Worker:
     def __init__(self, directory: str, reads: int, writes: int, prints: int) -> None:
         self._stdio = Stdio(prints)
-        self._link = Link(reads, writes, self._answer)
+        self._link = Link(reads, writes)
         inbox = Inbox(directory)
         self._inputs = Inputs(inbox)
         self._files = Files(inbox)
@@ -38,6 +38,7 @@ class Worker:
         self._interruptible = False
 
     def serve(self) -> NoReturn:
+        self._link.listen(self._answer)
         while True:
             try:
                 self._inputs.prepare_next_step()

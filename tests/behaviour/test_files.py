@@ -1,0 +1,120 @@
+"""`files`, `output_dir`, `write_file`, `read_file` and `packages`."""
+
+import os
+import random
+
+import pytest
+
+from tests.support import error_of, terminal
+
+AWKWARD = {
+    "a/x.txt": b"first\r\n",
+    "b/x.txt": b"\xff\xfes\x00e\x00",
+    "empty": b"",
+    ".hidden": b"\xef\xbb\xbf",
+    'it\'s a "name" $(x) é\n.csv': bytes(range(256)),
+    "-rf/" + "long" * 50: b"x",
+}
+READ_TREE = "import pathlib\n{p.relative_to(top).as_posix(): p.read_bytes() for p in pathlib.Path(top).rglob('*') if p.is_file()}"
+
+
+def tree(top):
+    return {path.relative_to(top).as_posix(): path.read_bytes() for path in top.rglob("*") if path.is_file()}
+
+
+def saved(output_dir, box):
+    [directory] = output_dir.iterdir()
+    assert directory.name.endswith(f"-{box.session_id}")
+    return tree(directory)
+
+
+def test_files_directories_and_bytes_arrive_byte_for_byte(make, tmp_path):
+    for name, data in AWKWARD.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    (tmp_path / "nothing").mkdir()
+    box = make(files={"data": tmp_path, "deep/one.txt": str(tmp_path / "a/x.txt"), "given": b"\0"})
+    assert box(READ_TREE, {"top": "data"}) == AWKWARD
+    assert box("import os; os.listdir('data/nothing')") == []
+    assert (box.read_file("deep/one.txt"), box.read_file("given")) == (b"first\r\n", b"\0")
+
+
+def test_a_link_brings_in_nothing_from_outside(make, tmp_path, caplog):
+    (tmp_path / "secret").write_text("secret")
+    (shared := tmp_path / "shared").mkdir()
+    (shared / "real").write_text("real")
+    for name, target in {"inside": shared / "real", "outside": "../secret", "parent": "..", "loop": "."}.items():
+        (shared / name).symlink_to(target)
+    os.mkfifo(shared / "pipe")
+    box = make(files={"data": shared})
+    assert box("import os; sorted(os.listdir('data')), open('data/inside').read()") == (
+        ["inside", "loop", "real"],
+        "real",
+    )
+    assert "outside" in caplog.text and "pipe" in caplog.text
+
+
+def test_write_file_and_read_file(make):
+    data = random.Random(0).randbytes(9 * 2**20)
+    box = make({"deliver": lambda: box.write_file("from_tool.txt", "é")})
+    box.write_file("new/data.bin", data)
+    assert box("import os; os.chdir('new'); os.path.getsize('data.bin')") == len(data)
+    assert box.read_file("new/data.bin") == data
+    assert box("deliver(); open('../from_tool.txt').read()") == "é"
+    box("os.mkfifo('pipe')")
+    for path, error in {"missing": FileNotFoundError, "new": IsADirectoryError, "new/pipe": OSError}.items():
+        with pytest.raises(error, match=path):
+            box.read_file(path)
+    with pytest.raises(IsADirectoryError):
+        box.write_file("new", b"")
+    for path in ("../up", "/etc/passwd", "", "a\0"):
+        with pytest.raises(ValueError, match="working directory"):
+            box.write_file(path, b"")
+    assert box("1") == 1
+
+
+def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):
+    box = make(output_dir=tmp_path / "out")
+    box("import os, pathlib, shutil")
+    assert not (tmp_path / "out").exists()
+    files = AWKWARD | {"large": random.Random(0).randbytes(9 * 2**20)}
+    write = "for name, data in files.items():\n    (p := pathlib.Path('outputs', name)).parent.mkdir(exist_ok=True)\n    p.write_bytes(data)"
+    box(write, {"files": files})
+    assert saved(tmp_path / "out", box) == files
+    for text in (b"one", b"two"):
+        error_of(box, f"{write}\n1 / 0", {"files": {"empty": text}})
+        assert saved(tmp_path / "out", box)["empty"] == text
+    box(f"os.remove('outputs/large'); os.remove('outputs/empty')\n{write}\nSUBMIT(1)", {"files": {"empty/now": b"3"}})
+    with terminal("died"):
+        box("os._exit(1)")
+    del files["empty"]
+    assert saved(tmp_path / "out", box) == files | {"empty/now": b"3"}
+
+
+def test_links_and_pipes_in_outputs_are_not_copied(make, tmp_path):
+    box = make(output_dir=tmp_path)
+    box(
+        "import os; os.symlink('/etc/passwd', 'outputs/link'); os.symlink('/etc', 'outputs/up'); os.mkfifo('outputs/p')"
+    )
+    box("_ = open('outputs/real', 'w').write('real')")
+    assert saved(tmp_path, box) == {"real": b"real"}
+
+
+def test_outputs_past_the_limit_are_refused_until_they_are_removed(make, tmp_path):
+    box = make(output_dir=tmp_path)
+    code = "import os; open('outputs/small', 'w').write('ok'); open('outputs/huge', 'w').truncate(2**30); SUBMIT(1)"
+    assert "'outputs/huge' for the user: the limit is 1024 MiB" in error_of(box, code)
+    assert "outputs/huge" in error_of(box, "SUBMIT(1)")
+    assert box("os.remove('outputs/huge'); SUBMIT(1)").output == {"output": 1}
+    assert saved(tmp_path, box) == {"small": b"ok"}
+
+
+def test_packages_can_be_imported_by_steps_and_their_subprocesses(make):
+    box = make(packages=["tomli-w==1.1.0", "msgpack>=1"])
+    assert box("import msgpack, tomli_w; tomli_w.__version__, msgpack.packb(1)") == ("1.1.0", b"\x01")
+    assert box("import subprocess, sys; subprocess.run([sys.executable, '-c', 'import tomli_w']).returncode") == 0
+
+
+def test_a_package_that_does_not_exist_fails_at_start(make):
+    with terminal("(?s)tomli-w.*Check the names and versions"):
+        make(packages=["tomli-w==999"]).start()
