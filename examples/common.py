@@ -1,0 +1,91 @@
+"""What the examples share: their options, the choice of model, reading a file and ending cleanly."""
+
+import argparse
+import re
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+
+import dspy
+from display import Display, inert, say
+from dspy.lm15 import Message, Response, Usage
+from dspy.utils import DummyLM
+from dspy.utils.callback import BaseCallback
+
+
+class Script(BaseCallback):
+    """Stands in for a model, so that the examples run without a key. With a real model you need none of this.
+
+    `steps` maps each step's plan to its code, and `reply` answers `llm_query`. DSPy uses it as an LM's engine.
+    """
+
+    def __init__(self, steps: dict[str, str], reply: Callable[[str], str] | None = None):
+        self._steps, self._reply = list(steps.items()), reply
+        self._failure = None
+
+    def on_interpreter_execute_end(self, call_id, outputs, exception=None):
+        self._failure = exception
+
+    def complete(self, request):
+        prompt = request.messages[-1].text
+        text = self._next_step(request.system, prompt) if request.system else self._reply(prompt)
+        return Response(id=None, model="scripted", message=Message.assistant(text), finish_reason="stop", usage=Usage())
+
+    def _next_step(self, instructions, prompt):
+        number = int(re.findall(r"iteration\W+(\d+)/\d+", prompt)[-1])
+        if number > 1 and (self._failure or number > len(self._steps)):
+            # A model would read the error and try something else. Going on would only produce a wrong answer.
+            cause = str(self._failure or "It has no more steps.").strip().splitlines()[-1].removeprefix("ValueError: ")
+            raise dspy.LMError(
+                f"The script has no answer. {cause}\nA real model can adapt: pass --model provider/name."
+            )
+        plan, code = self._steps[number - 1]
+        plan_field = "plan" if "`plan`" in instructions else "reasoning"  # DSPy 3.5 renamed it
+        # DummyLM writes the fields in whichever format DSPy's adapter expects.
+        return DummyLM([{plan_field: plan, "code": textwrap.dedent(code).strip()}])(plan)[0]
+
+
+def using_model(model: str | None, script: Script, display: Display):
+    """A context in which DSPy calls `model`, or follows `script` if there is none, and shows each step."""
+    if model:
+        say(f"Model: {model}", "bold")
+        return dspy.context(lm=dspy.LM(model), callbacks=[display])
+    say("Model: scripted. Its code was written in advance, and runs for real in the sandbox.", "bold yellow")
+    say("For a real model, pass --model provider/name.", "yellow")
+    lm = dspy.LM("scripted", engine=script, cache=False, num_retries=0)
+    return dspy.context(lm=lm, callbacks=[display, script])
+
+
+def argument_parser(description: str, *, reads_files: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", metavar="PROVIDER/NAME", help="a model that dspy.LM knows (default: a script)")
+    parser.add_argument(
+        "--backend",
+        choices=["local", "e2b", "superserve"],
+        help="where the code runs (default: SANDBOX_RLM_BACKEND, else local)",
+    )
+    if reads_files:
+        parser.add_argument("--encoding", default="utf-8-sig", help="of your files, such as utf-16 (default: UTF-8)")
+    return parser
+
+
+def read_text(path: Path, encoding: str) -> str:
+    try:
+        return path.read_text(encoding=encoding)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"{path} cannot be read as {encoding.removesuffix('-sig')} text ({error}). "
+            "Name its encoding, such as --encoding utf-16 or --encoding cp1252."
+        ) from None
+
+
+def run(main: Callable[[], int]) -> None:
+    """Exit with the status that `main` returns. A failure that the user can mend is a message, not a traceback."""
+    sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(main())
+    except (dspy.DSPyError, OSError, ValueError) as error:
+        sys.exit(f"\nError: {inert(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)

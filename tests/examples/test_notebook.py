@@ -1,0 +1,55 @@
+import json
+import re
+import sys
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+
+from examples.samples import generate_logs
+from tests.support import PROJECT
+
+NOTEBOOK = PROJECT / "examples" / "quickstart.ipynb"
+
+
+@pytest.fixture
+def run_notebook(backend, monkeypatch, tmp_path):
+    """Gives what the notebook printed, on a kernel of this very Python whatever kernels the machine has."""
+    kernel = tmp_path / "kernels" / "under-test"
+    kernel.mkdir(parents=True)
+    command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (kernel / "kernel.json").write_text(json.dumps({"argv": command, "display_name": "test", "language": "python"}))
+    for name in ("JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("SANDBOX_RLM_BACKEND", backend)
+
+    def run():
+        notebook = nbformat.read(NOTEBOOK, as_version=4)
+        NotebookClient(notebook, kernel_name=kernel.name, timeout=240).execute(cwd=NOTEBOOK.parent)
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        return "".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
+
+    return run
+
+
+def test_it_is_stored_without_outputs():
+    cells = nbformat.read(NOTEBOOK, as_version=4).cells
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+
+
+def test_it_runs_inside_the_kernels_loop(run_notebook, backend):
+    output = run_notebook()
+    assert f"backend={backend} " in output
+    assert "Total: 9.0" in output
+    assert "Model: scripted" in output
+    assert output.count("Step 1") == 2
+    assert int(re.search(r"loop ticked (\d+) times", output)[1]) > 1
+    logs = [generate_logs(), generate_logs(seed=1)]
+    assert re.findall(r"Answer: +(\w+) (\d+)", output) == [(log.service, str(log.first_line)) for log in logs]
+
+
+def test_a_failing_model_stops_it(run_notebook, server, monkeypatch):
+    monkeypatch.setenv("EXAMPLE_MODEL", server.model)
+    with pytest.raises(CellExecutionError, match="This key has been revoked"):
+        run_notebook()
