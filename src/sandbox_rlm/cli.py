@@ -1,0 +1,190 @@
+"""The `sandbox-rlm` command: `doctor`, `list` and `reap`."""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import re
+import sys
+import textwrap
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from . import backends, doctor
+from .backends import Backend, BackendError, Listing, TryAgain
+from .machine import OURS, SESSION_TAG
+from .retry import pauses
+
+T = TypeVar("T")
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_RETRIES = 4
+_NOTHING_LOCAL = (
+    "The local backend leaves nothing to list or reap: its sandboxes end with the program that made them.\n"
+    "To look at a cloud, add --backend e2b or --backend superserve, or set SANDBOX_RLM_BACKEND."
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        succeeded = options.run(options)
+        sys.stdout.flush()
+    except (BackendError, ValueError) as error:
+        print(f"sandbox-rlm: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit complains too
+        return 1
+    except KeyboardInterrupt:
+        print("sandbox-rlm: interrupted", file=sys.stderr)
+        return 130
+    return 0 if succeeded else 1
+
+
+def _doctor(options: argparse.Namespace) -> bool:
+    say = functools.partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
+
+    def show(result: doctor.Result) -> None:
+        seconds = "" if result.seconds is None else f"{result.seconds:.2f} s"
+        status = result.status.upper() if result.status == "failed" else result.status
+        text = f"{result.detail}\nWhat to do: {result.advice}" if result.advice else result.detail
+        head = f"{status:8} {result.name:13} {seconds:>8}  "
+        say(head + textwrap.indent(text, " " * len(head)).lstrip())
+
+    backend = backends.resolve(options.backend)
+    examination = doctor.Examination(backend, options.template, options.lease, options.timeout)
+    say(f"Checking the {backend.name} backend with one sandbox.")
+    passed = examination.run(show)
+    say("All checks that apply passed." if passed else "Not all checks passed.")
+    if options.json:
+        print(json.dumps(examination.report(), indent=2))
+    return passed
+
+
+def _list(options: argparse.Namespace) -> bool:
+    if backend := _cloud(options.backend):
+        found = _ours(backend)
+        print(_table(found) if found else f"No sandbox on {backend.name} was made by sandbox-rlm.")
+    return True
+
+
+def _reap(options: argparse.Namespace) -> bool:
+    if options.all == (options.session is not None or options.older_than is not None):
+        options.refuse("say which sandboxes: --session TAG, --older-than AGE, both of these, or --all by itself")
+    if not (backend := _cloud(options.backend)):
+        return True
+    # The whole list comes first, because deleting shifts a provider's pages.
+    chosen = [
+        sandbox
+        for sandbox in _ours(backend)
+        if (options.session is None or sandbox.tags.get(SESSION_TAG) == options.session)
+        and (options.older_than is None or _age(sandbox) > options.older_than)
+    ]
+    if not chosen:
+        print(f"No sandbox on {backend.name} matches.")
+        return True
+    if options.dry_run:
+        print(f"{_table(chosen)}\nWould delete {len(chosen)} on {backend.name}.")
+        return True
+    deleted = sum(_delete(backend, sandbox) for sandbox in chosen)
+    print(f"Deleted {deleted} of {len(chosen)} on {backend.name}.")
+    return deleted == len(chosen)
+
+
+def _cloud(name: str | None) -> Backend | None:
+    if backends.name_of(name) == "local":
+        print(_NOTHING_LOCAL)
+        return None
+    return backends.resolve(name)
+
+
+def _ours(backend: Backend) -> list[Listing]:
+    """Oldest first. The tags are checked again here, in case a provider ignores the filter."""
+    found = _patiently(lambda: backend.list(OURS))
+    return sorted((each for each in found if OURS.items() <= each.tags.items()), key=lambda each: each.created)
+
+
+def _delete(backend: Backend, sandbox: Listing) -> bool:
+    try:
+        _patiently(lambda: backend.delete(sandbox.id))
+    except BackendError as error:
+        print(f"sandbox-rlm: could not delete {sandbox.id}: {error}", file=sys.stderr)
+        return False
+    print(f"Deleted {sandbox.id}", flush=True)
+    return True
+
+
+def _patiently(request: Callable[[], T]) -> T:
+    for pause in itertools.islice(pauses(0.25, 2), _RETRIES):
+        try:
+            return request()
+        except TryAgain:
+            time.sleep(pause)
+    return request()
+
+
+def _age(sandbox: Listing) -> float:
+    return (datetime.now(UTC) - sandbox.created).total_seconds()
+
+
+def _table(sandboxes: Sequence[Listing]) -> str:
+    rows = [("SANDBOX", "SESSION", "AGE")]
+    rows += [(each.id, each.tags.get(SESSION_TAG) or "-", _format_duration(_age(each))) for each in sandboxes]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _format_duration(seconds: float) -> str:
+    for (unit, size), (smaller_unit, smaller_size) in itertools.pairwise(_UNITS.items()):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit}{seconds % size // smaller_size:.0f}{smaller_unit}"
+    return f"{max(int(seconds), 0)}s"
+
+
+def _duration(text: str) -> float:
+    part = r"(\d+(?:\.\d+)?)([dhms])"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 90s, 30m, 2h, 1d or 1h30m")
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
+
+
+def _wait(text: str) -> float:
+    if not 1 <= (seconds := _duration(text)) <= _UNITS["h"]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not between 1s and 1h")
+    return seconds
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="sandbox-rlm", description="Check a backend, or clean up after a crash.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], bool], summary: str) -> Callable[..., object]:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run, refuse=command.error)
+        command.add_argument("--backend", choices=backends.BY_NAME, help="default: SANDBOX_RLM_BACKEND, else local")
+        return command.add_argument
+
+    option = command("doctor", _doctor, "Start one sandbox and check that everything works in it.")
+    option("--template", metavar="NAME", type=_not_blank, help="the provider's template to check")
+    option("--json", action="store_true", help="print a report with versions and no secrets; progress goes to stderr")
+    option("--lease", metavar="TIME", type=_wait, default="20s", help="the lease to outlive (default: %(default)s)")
+    option("--timeout", metavar="TIME", type=_wait, default="60s", help="the limit on each wait (default: %(default)s)")
+
+    command("list", _list, "Show the cloud sandboxes that sandbox-rlm made.")
+
+    option = command("reap", _reap, "Delete cloud sandboxes that sandbox-rlm made, even if they are in use.")
+    option("--session", metavar="TAG", type=_not_blank, help="those with exactly this session_id")
+    option("--older-than", metavar="AGE", type=_duration, help="those created longer ago than 90s, 30m, 2h, 1d, ...")
+    option("--all", action="store_true", help="all of them")
+    option("--dry-run", action="store_true", help="show them and delete nothing")
+    return parser

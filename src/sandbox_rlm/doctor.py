@@ -1,0 +1,312 @@
+"""Checks a backend from end to end with one sandbox, through the interpreter's public methods."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import platform
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
+from typing import Any, Literal, cast
+
+import dspy
+from dspy import CodeExecutionError, CodeInterpreterError
+
+from .backends import Backend, BackendError, Listing, Sandbox, Spec, TryAgain
+from .interpreter import SandboxInterpreter
+from .machine import SESSION_TAG
+from .secrets import redact
+from .wire.limits import MiB
+
+Status = Literal["passed", "failed", "skipped", "n/a"]
+
+_REPORT_IT = "Run this again. If it fails again, put the output of --json in a bug report."
+_SLOW_LINK = "Check that no proxy blocks uploads and that the guest's disk has room. On a slow link, raise --timeout."
+_ADVICE = {
+    "start": "Fix what the error names, and run this again. If the provider is only slow, raise --timeout.",
+    "large input": _SLOW_LINK,
+    "files": _SLOW_LINK,
+    "import dspy": "Check that uv can reach your package index from this machine, or use a template that has your "
+    "version of DSPy. The first run downloads packages, so on a slow link raise --timeout.",
+    "network": "Do not rely on network=False with this backend and template. Put the output of --json in a bug report.",
+    "lease renewal": "Until renewal works, set sandbox_timeout to more than your longest RLM call takes.",
+    "deletion": "Look for what is left with `sandbox-rlm list --backend {backend}`, and delete it with "
+    "`sandbox-rlm reap --backend {backend} --session {session}`.",
+}
+_OPEN_SOCKETS = """
+import socket
+opened = []
+for family in socket.AF_INET, socket.AF_INET6:
+    for kind in socket.SOCK_STREAM, socket.SOCK_DGRAM:
+        try:
+            socket.socket(family, kind).close()
+            opened.append(f"{family.name} {kind.name}")
+        except OSError:
+            pass
+opened
+"""
+_SUPERSERVE_GRACE, _SUPERSERVE_SWEEP = 60, 30
+_LAST_LEASE = 120
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    name: str
+    status: Status
+    detail: str
+    seconds: float | None = None
+    advice: str | None = None
+
+
+class _Failed(Exception):
+    pass
+
+
+class _NotApplicable(Exception):
+    pass
+
+
+class Examination:
+    """Each check returns what it showed, or raises. `lease` is the sandbox's `sandbox_timeout`."""
+
+    def __init__(self, backend: Backend, template: str | None, lease: float, timeout: float) -> None:
+        self._backend = _WatchedBackend(backend)
+        self._template, self._lease, self._timeout = template, lease, timeout
+        self._box = SandboxInterpreter(
+            backend=self._backend,
+            template=template,
+            sandbox_timeout=lease,
+            start_timeout=timeout,
+            execution_timeout=timeout,
+        )
+        self._results: list[Result] = []
+        self._has_ended = False
+        self._guest_directory: str | None = None
+
+    def run(self, show: Callable[[Result], object]) -> bool:
+        """Whether all that apply passed. `show` gets each result as soon as it is known."""
+        checks = {
+            "start": self._start,
+            "python": self._python,
+            "state": self._state,
+            "tool call": self._tool_call,
+            "large input": self._large_input,
+            "files": self._files,
+            "import dspy": self._import_dspy,
+            "network": self._network,
+            "lease renewal": self._lease_renewal,
+            "deletion": self._deletion,
+        }
+        try:
+            for name, check in checks.items():
+                can_run = not self._has_ended or (name == "deletion" and self._box.sandbox_id)
+                result = self._try(name, check) if can_run else Result(name, "skipped", "There is no sandbox to check.")
+                self._results.append(result)
+                show(result)
+        finally:
+            self._box.shutdown()
+        return self._passed
+
+    def report(self) -> dict[str, Any]:
+        """For a bug report."""
+        versions = {"python": platform.python_version(), "system": platform.platform()}
+        for package in ("sandbox-rlm", "dspy", "uv", "e2b", "superserve", "websockets"):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        return {
+            "passed": self._passed,
+            "backend": self._backend.name,
+            "template": self._template and redact(self._template),
+            "sandbox_id": self._box.sandbox_id,
+            "session_id": self._box.session_id,
+            "versions": versions,
+            "checks": [dataclasses.asdict(each) | {"detail": _without_paths(each.detail)} for each in self._results],
+        }
+
+    @property
+    def _passed(self) -> bool:
+        return all(result.status in ("passed", "n/a") for result in self._results)
+
+    def _try(self, name: str, check: Callable[[], str]) -> Result:
+        began, advice = time.monotonic(), None
+        status: Status = "passed"
+        try:
+            detail = check()
+        except _NotApplicable as reason:
+            return Result(name, "n/a", str(reason))
+        except Exception as error:
+            is_explained = isinstance(error, (_Failed, CodeInterpreterError, BackendError))
+            status, detail = "failed", str(error) if is_explained else f"{type(error).__name__}: {error}"
+            advice = _ADVICE.get(name, _REPORT_IT).format(backend=self._backend.name, session=self._box.session_id)
+            self._has_ended |= isinstance(error, CodeInterpreterError) and not isinstance(error, CodeExecutionError)
+        return Result(name, status, _without_secrets(detail), round(time.monotonic() - began, 3), advice)
+
+    def _start(self) -> str:
+        self._box.start()
+        return f"Sandbox {self._box.sandbox_id}, session {self._box.session_id}."
+
+    def _python(self) -> str:
+        code = "import os, platform\nplatform.python_version(), platform.system(), platform.machine(), os.getcwd()"
+        version, system, machine, self._guest_directory = self._box.execute(code)
+        return f"Python {version} on {system} {machine}."
+
+    def _state(self) -> str:
+        self._box.execute("kept = [n]", {"n": 20})
+        self._box.execute("kept.append(22)")
+        _expect("The variable's sum", self._box.execute("sum(kept)"), 42)
+        return "A variable lasted for three steps."
+
+    def _tool_call(self) -> str:
+        only_on_host = os.urandom(8).hex()
+        self._box.tools["stamp"] = lambda text: text + only_on_host
+        _expect("The tool's result", self._box.execute("stamp('é')"), "é" + only_on_host)
+        return "The guest called a function on the host."
+
+    def _large_input(self) -> str:
+        text = os.urandom(4 * MiB).hex()
+        digest = self._box.execute("import hashlib; hashlib.sha256(text.encode()).hexdigest()", {"text": text})
+        _expect("The input's SHA-256", digest, hashlib.sha256(text.encode()).hexdigest())
+        return f"{len(text) // MiB} MiB arrived intact."
+
+    def _files(self) -> str:
+        data = os.urandom(MiB)
+        self._box.write_file("doctor.in", data)
+        self._box.execute(
+            "from pathlib import Path\nPath('doctor.out').write_bytes(Path('doctor.in').read_bytes()[::-1])"
+        )
+        if self._box.read_file("doctor.out") != data[::-1]:
+            raise _Failed("The file changed on its way.")
+        return "1 MiB went each way intact."
+
+    def _import_dspy(self) -> str:
+        _expect("The guest's version of DSPy", self._box.execute("import dspy; dspy.__version__"), dspy.__version__)
+        return f"DSPy {dspy.__version__}, as on the host."
+
+    def _network(self) -> str:
+        if self._backend.name == "e2b":
+            raise _NotApplicable("Sockets open on E2B. Its firewall stops their traffic, and this check sends none.")
+        if self._backend.name == "local" and sys.platform == "darwin":
+            raise _NotApplicable("Sockets open on macOS. It refuses to connect them, which every start checks.")
+        if opened := self._box.execute(_OPEN_SOCKETS):
+            raise _Failed(f"With the network off, the guest could still create sockets: {', '.join(opened)}.")
+        return "The guest cannot create an IP socket."
+
+    def _lease_renewal(self) -> str:
+        """No lease that was granted before this step lasts to its end."""
+        if self._backend.name == "local":
+            raise _NotApplicable("A local sandbox has no lease.")
+        sandbox, seconds = self._backend.sandbox, 1.5 * self._lease
+        sandbox.renewals = 0
+        self._box.execution_timeout = seconds + self._timeout
+        try:
+            self._box.execute("import time; time.sleep(seconds)", {"seconds": seconds})
+        except CodeInterpreterError as error:
+            raise type(error)(f"The step did not outlive the lease. {sandbox.tally()}\n{error}") from None
+        shown = f"A {seconds:g} s step outlived a {self._lease:g} s lease. {sandbox.tally()}"
+        if not sandbox.renewals:
+            raise _Failed(shown)
+        if self._backend.name == "superserve" and seconds <= max(self._lease, _SUPERSERVE_GRACE) + _SUPERSERVE_SWEEP:
+            shown += (
+                f"\nThis does not show that they took effect: Superserve pauses no sandbox in its first "
+                f"{_SUPERSERVE_GRACE} s,\nand looks every {_SUPERSERVE_SWEEP} s. --lease 70s shows it, in two minutes."
+            )
+        return shown
+
+    def _deletion(self) -> str:
+        is_local = self._backend.name == "local"  # its listing is always empty, and so proves nothing
+        if is_local and not self._guest_directory:
+            raise _NotApplicable("The guest never said where its directory is.")
+        exists, where = (self._is_on_disk, "on disk") if is_local else (self._is_listed, "in the provider's list")
+        was_seen = self._has_ended or self._comes_true(exists)
+        self._box.shutdown()
+        if not was_seen:
+            raise _Failed(f"The sandbox was not {where} while it ran, so its deletion cannot be confirmed.")
+        if not self._comes_true(lambda: not exists()):
+            raise _Failed(f"The sandbox is still {where}.")
+        return f"The sandbox is no longer {where}."
+
+    def _is_on_disk(self) -> bool:
+        return os.path.exists(self._guest_directory or "")
+
+    def _is_listed(self) -> bool:
+        return any(each.id == self._box.sandbox_id for each in self._backend.list({SESSION_TAG: self._box.session_id}))
+
+    def _comes_true(self, condition: Callable[[], bool]) -> bool:
+        """A provider's list may lag, or fail for a moment. An idle sandbox outlasts the wait."""
+        until = time.monotonic() + min(self._lease / 2, self._timeout)
+        while time.monotonic() < until:
+            with contextlib.suppress(TryAgain):
+                if condition():
+                    return True
+            time.sleep(0.5)
+        return condition()
+
+
+class _WatchedBackend:
+    sandbox: "_WatchedSandbox"
+
+    def __init__(self, backend: Backend) -> None:
+        self.name = backend.name
+        self._backend = backend
+
+    async def create(self, spec: Spec) -> Sandbox:
+        self.sandbox = _WatchedSandbox(await self._backend.create(spec))
+        return cast(Sandbox, self.sandbox)
+
+    def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
+        return self._backend.list(tags)
+
+    def delete(self, sandbox_id: str) -> None:
+        self._backend.delete(sandbox_id)
+
+
+class _WatchedSandbox:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.renewals = 0
+        self._refusal = ""
+        self._sandbox = sandbox
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sandbox, name)
+
+    def tally(self) -> str:
+        return f"Renewals accepted: {self.renewals}.{self._refusal}"
+
+    async def renew(self, seconds: int) -> None:
+        try:
+            await self._sandbox.renew(seconds)
+        except BackendError as error:
+            self._refusal = f" Last refusal: {error}"
+            raise
+        self.renewals += 1
+
+    async def close(self) -> None:
+        with contextlib.suppress(BackendError):
+            await self._sandbox.renew(_LAST_LEASE)  # or the end of our short lease could pass for a deletion
+        await self._sandbox.close()
+
+
+def _expect(what: str, actual: object, expected: object) -> None:
+    if actual != expected:
+        raise _Failed(f"{what} is {actual!r:.100}, and should be {expected!r}.")
+
+
+def _without_secrets(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]+@", "***@", redact(text))  # the address of a proxy or an index may hold a password
+
+
+def _without_paths(text: str) -> str:
+    names = {
+        os.getcwd(): "<cwd>",
+        sys.prefix: "<python>",
+        sys.base_prefix: "<python>",
+        tempfile.gettempdir(): "<tmp>",
+        os.path.expanduser("~"): "~",
+    }
+    for path in sorted(names.keys() - {"/"}, key=len, reverse=True):
+        text = re.sub(rf"(?<![\w>~]){re.escape(path)}(?![\w-])", names[path], text)
+    return text

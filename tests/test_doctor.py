@@ -1,0 +1,180 @@
+"""`sandbox-rlm doctor`. The stand-ins end a lease on time, so a short one shows all that a long one would."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import dspy
+import pytest
+
+from sandbox_rlm import backends
+from sandbox_rlm.cli import main
+from sandbox_rlm.doctor import Examination
+from tests.conftest import KEYS
+from tests.support import eventually, soon
+from tests.third_party import make_backend
+
+LEASE = 4
+CHECKS = [
+    "start",
+    "python",
+    "state",
+    "tool call",
+    "large input",
+    "files",
+    "import dspy",
+    "network",
+    "lease renewal",
+    "deletion",
+]
+
+
+@pytest.fixture
+def doctor(capsys):
+    """Runs the command, and gives its exit status, its report and its progress lines."""
+
+    def run(backend, *arguments):
+        status = main(["doctor", "--backend", backend, "--json", "--lease", f"{LEASE}s", *arguments])
+        out, err = capsys.readouterr()
+        return status, json.loads(out), err
+
+    return run
+
+
+def examine(backend, after=None, then=None, timeout=240):
+    """The results by name, of a run in which `then` is called once the check named `after` has finished."""
+    results = {}
+
+    def show(result):
+        results[result.name] = result
+        if result.name == after:
+            then()
+
+    passed = Examination(backends.resolve(backend), None, LEASE, timeout).run(show)
+    assert list(results) == CHECKS
+    assert passed == all(result.status in ("passed", "n/a") for result in results.values())
+    assert all(bool(result.advice) == (result.status == "failed") for result in results.values())
+    return results
+
+
+def having(status, results):
+    return [name for name, result in results.items() if result.status == status]
+
+
+def test_a_healthy_backend_passes(doctor, backend_name, standins):
+    status, report, progress = doctor(backend_name, "--timeout", "4m")
+    checks = {check["name"]: check for check in report["checks"]}
+    local = {"lease renewal", "network"} if sys.platform == "darwin" else {"lease renewal"}
+    not_applicable = {"local": local, "e2b": {"network"}, "superserve": set()}[backend_name]
+    expected = {name: "n/a" if name in not_applicable else "passed" for name in CHECKS}
+    assert {name: check["status"] for name, check in checks.items()} == expected, progress
+    assert (status, report["passed"], report["backend"]) == (0, True, backend_name)
+    assert all(name in progress and (name in not_applicable or checks[name]["seconds"] >= 0) for name in CHECKS)
+    assert report["versions"]["dspy"] == dspy.__version__ and "sandbox-rlm" in report["versions"]
+    assert ("does not show" in checks["lease renewal"]["detail"]) == (backend_name == "superserve")
+    if provider := standins.get(backend_name):
+        assert (provider.stats()["created"], provider.sandboxes()) == (1, [])
+        assert provider.api_key not in json.dumps(report) + progress
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("key", "_API_KEY"), ("no key", "has no API key"), ("template", "template"), ("quota", "Gave up")],
+)
+def test_when_no_sandbox_can_be_had_the_rest_is_skipped(doctor, provider, monkeypatch, fault, said):
+    wrong_key = "e2b_" + "0" * 40
+    monkeypatch.setenv(KEYS[provider.name], {"key": wrong_key, "no key": ""}.get(fault, provider.api_key))
+    provider.set(quota=0 if fault == "quota" else None)
+    arguments = {"template": ["--template", "missing"], "quota": ["--timeout", "5s"]}.get(fault, [])
+    status, report, progress = doctor(provider.name, *arguments)
+    assert (status, report["passed"]) == (1, False)
+    assert [check["status"] for check in report["checks"]] == ["failed"] + ["skipped"] * 9
+    assert said in report["checks"][0]["detail"] and "What to do: " in progress
+    assert wrong_key not in json.dumps(report) + progress
+
+
+def test_a_template_without_python_is_named_and_its_sandbox_deleted(provider, capsys):
+    assert main(["doctor", "--backend", provider.name, "--template", "no-python"]) == 1
+    out = capsys.readouterr().out
+    assert "FAILED   start" in out and "Python 3.10 or later" in out and "passed   deletion" in out
+    assert out.count("\nskipped") == 8 and provider.sandboxes() == []
+
+
+def test_a_template_on_the_local_backend_is_a_message(capsys):
+    assert main(["doctor", "--template", "base"]) == 1
+    assert "has no templates" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("after", "fault", "said"),
+    [
+        ("start", lambda provider: provider.drop_streams(), "connection"),
+        ("python", lambda provider: provider.expire(provider.sandboxes()[0]["id"]), "expired"),
+        ("tool call", lambda provider: provider.fail("upload", 507, times=None), "disk"),
+        ("large input", lambda provider: provider.fail("upload", 507, times=None), "disk"),
+        ("network", lambda provider: provider.fail("renew", 500, times=None), "Last refusal"),
+        ("network", lambda provider: provider.fail("renew", 204, times=None), "did not outlive"),
+    ],
+    ids=["cut", "expired", "no room for inputs", "no room for files", "renewal refused", "renewal ignored"],
+)
+def test_a_lost_sandbox_fails_one_check_and_skips_those_that_need_it(provider, after, fault, said):
+    results = examine(provider.name, after, lambda: fault(provider))
+    failed, *skipped, _ = CHECKS[CHECKS.index(after) + 1 :]
+    assert (having("failed", results), having("skipped", results)) == ([failed], skipped)
+    assert said in results[failed].detail and results["deletion"].status == "passed"
+
+
+def test_a_silent_guest_fails_at_the_timeout(provider):
+    results = examine(provider.name, "state", provider.silence_streams, timeout=8)
+    assert having("failed", results) == ["tool call"] and provider.sandboxes() == []
+
+
+@pytest.mark.parametrize("status", [500, 204], ids=["refused", "ignored"])
+def test_a_sandbox_that_stays_fails_and_the_advice_removes_it(provider, status):
+    def spoil():
+        provider.fail("delete", status, times={500: 7, 204: 1}[status])
+        provider.fail("upload", 507, times=None)  # ends the run early
+
+    deletion = examine(provider.name, "start", spoil)["deletion"]
+    assert deletion.status == "failed" and "still in the provider's list" in deletion.detail
+    assert main(deletion.advice.split("`")[-2].split()[1:]) == 0 and provider.sandboxes() == []
+
+
+def test_a_failure_that_leaves_the_sandbox_skips_nothing(provider, monkeypatch):
+    monkeypatch.setattr(dspy, "__version__", "0.0")
+    provider.fail("list", 401, times=None)
+    results = examine(provider.name)
+    assert (having("failed", results), having("skipped", results)) == (["import dspy", "deletion"], [])
+    assert provider.sandboxes() == []
+
+
+def test_open_sockets_and_a_list_that_shows_nothing_both_fail():
+    results = examine(make_backend())  # it confines nothing here, and lists nothing
+    assert having("failed", results) == ["network", "deletion"]
+    assert "AF_INET SOCK_STREAM" in results["network"].detail and "cannot be confirmed" in results["deletion"].detail
+
+
+def test_ctrl_c_deletes_the_sandbox(provider, capsys):
+    provider.fail("upload", "ok", delay=5)
+
+    def press_during_the_upload():
+        eventually(lambda: any(request["op"] == "upload" for request in provider.requests()))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    soon(press_during_the_upload, 0)
+    assert main(["doctor", "--backend", provider.name]) == 130
+    assert "passed   tool call" in capsys.readouterr().out and provider.sandboxes() == []
+
+
+def test_the_report_has_no_secrets_or_paths(doctor, monkeypatch):
+    class Talkative(backends.LocalBackend):
+        async def create(self, spec):
+            raise backends.BackendError(
+                f"{Path.home()}/a {Path.cwd()}/b hunter2hunter2 https://me:pw@proxy.invalid/tmp"
+            )
+
+    monkeypatch.setenv("SOME_TOKEN", "hunter2hunter2")
+    monkeypatch.setitem(backends.BY_NAME, "local", Talkative)
+    assert doctor("local")[1]["checks"][0]["detail"].startswith("~/a <cwd>/b *** https://***@proxy.invalid/tmp ")
