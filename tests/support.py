@@ -60,7 +60,7 @@ class Scripted(DummyLM):
     """A model with no state, so any number of calls can share it.
 
     Each keyword names an RLM's input and gives the steps to write for that RLM. Any other prompt goes to `otherwise`,
-    which returns text or a dict of fields.
+    which returns text, or a dict with at least the fields that were asked for.
     """
 
     def __init__(self, otherwise=lambda prompt: {"answer": "from the model"}, **scripts):
@@ -69,13 +69,17 @@ class Scripted(DummyLM):
 
     def _use_example(self, messages):
         prompt = messages[-1]["content"]
+        asked_for = set(re.findall(r"[`<](\w+)[`>]", messages[0]["content"] + prompt))
         iteration = re.search(r"iteration\W+(\d+)/\d+", prompt)
         for name, steps in self.scripts.items():
             if iteration and f"Variable: `{name}`" in prompt:
+                thought = "plan" if "plan" in asked_for else "reasoning"
                 code = textwrap.dedent(steps[min(int(iteration[1]), len(steps)) - 1])
-                return self._format_answer_fields({"reasoning": "Go on.", "plan": "Go on.", "code": code})
+                return self._format_answer_fields({thought: "Go on.", "code": code})
         reply = self.otherwise(prompt)
-        return reply if isinstance(reply, str) else self._format_answer_fields(reply)
+        if isinstance(reply, str):
+            return reply
+        return self._format_answer_fields({name: value for name, value in reply.items() if name in asked_for})
 
 
 def run_rlm(signature, factory, *steps, tools=None, lm=None, rlm_options=None, **inputs):

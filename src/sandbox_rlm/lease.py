@@ -48,7 +48,7 @@ class Lease:
         while (owed := self._owed()) > 0:
             pause = min(self._seconds / 6, owed)
             if self._granted_until - time.monotonic() < min(owed, self._seconds * 2 / 3):
-                await self.renew(sandbox, timeout=max(self._seconds / 4, 1))
+                await self._renew(sandbox, timeout=max(self._seconds / 4, 1))
                 if self._last_failure:
                     logger.info("Could not renew sandbox %s, and will try again: %r", sandbox.id, self._last_failure)
                     pause = min(pause / 2, 5)
@@ -58,7 +58,15 @@ class Lease:
                     await self._look_now.wait()
         raise self.expired()
 
-    async def renew(self, sandbox: Sandbox, timeout: float) -> None:
+    async def explain_loss(self, sandbox: Sandbox, timeout: float) -> Expired | None:
+        """An expired sandbox looks like a broken connection, until the provider is asked."""
+        try:
+            await self._renew(sandbox, timeout)
+        except Expired as expired:
+            return expired
+        return self._not_renewed() if time.monotonic() >= self._granted_until else None
+
+    async def _renew(self, sandbox: Sandbox, timeout: float) -> None:
         """Raises `Expired` if the sandbox is gone. Any other failure is only noted."""
         now, seconds = time.monotonic(), max(math.ceil(self._owed()), 1)
         try:
@@ -78,14 +86,17 @@ class Lease:
                 "If steps can be further apart than that, raise sandbox_timeout."
             )
         if self._last_failure:
-            return Expired(
-                f"The sandbox expired because its lease could not be renewed ({self._last_failure!r}). "
-                "A longer sandbox_timeout outlasts a longer outage."
-            )
+            return self._not_renewed()
         return Expired(
             f"The sandbox expired or was deleted after {time.monotonic() - self._began:.0f} s, with time left on its "
             f"lease (sandbox_timeout). {gone} If it reached the plan's lifetime cap, split the work into shorter "
             "calls or move to a plan with a longer cap."
+        )
+
+    def _not_renewed(self) -> Expired:
+        return Expired(
+            f"The sandbox expired because its lease could not be renewed ({self._last_failure!r}). "
+            "A longer sandbox_timeout outlasts a longer outage."
         )
 
     def _owed(self) -> float:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -66,13 +66,9 @@ class Loop:
             task = asyncio.create_task(main())
             task.add_done_callback(lambda _: self._stop.set())
             await self._stop.wait()
-            task.cancel()
-            await asyncio.wait([task])
+            await cancel([task])
             await unwind()
-            leftovers = asyncio.all_tasks() - {asyncio.current_task()}
-            for leftover in leftovers:
-                leftover.cancel()
-            await asyncio.gather(*leftovers, return_exceptions=True)
+            await cancel(asyncio.all_tasks() - {asyncio.current_task()})
             await self._loop.shutdown_asyncgens()
 
         try:
@@ -81,6 +77,24 @@ class Loop:
             self._loop.close()
             last_rites()
             _running.discard(self)
+
+
+async def until_one_ends(*coroutines: Coroutine[Any, Any, Any]) -> Any:
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        await cancel(tasks)
+
+
+async def cancel(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """It insists, because an SDK call that is just finishing can swallow a cancellation."""
+    finished = asyncio.gather(*tasks, return_exceptions=True)
+    while not finished.done():
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait([finished], timeout=0.05)
 
 
 @atexit.register

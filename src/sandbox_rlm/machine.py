@@ -7,7 +7,6 @@ import itertools
 import threading
 import time
 import uuid
-from collections.abc import Coroutine
 from concurrent import futures
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from .backends.base import Backend, BackendError, Sandbox, SandboxGone, Spec, Th
 from .channel import Channel, Ended
 from .lease import Lease
 from .log import logger
-from .loop import Loop
+from .loop import Loop, until_one_ends
 from .retry import pauses, retrying
 from .shipping import worker
 from .wire import values
@@ -94,7 +93,7 @@ class Machine:
     async def _live(self) -> None:
         try:
             sandbox = await retrying(self._create, f"get a sandbox from {self._backend.name}", self._quota_until)
-            await _until_one_ends(self._run_worker(sandbox), *([] if sandbox.is_local else [self.lease.keep(sandbox)]))
+            await until_one_ends(self._run_worker(sandbox), *([] if sandbox.is_local else [self.lease.keep(sandbox)]))
         except Exception as error:
             self.channel.end(await self._explain(error))
         finally:
@@ -125,10 +124,11 @@ class Machine:
             lambda: sandbox.run(arguments, channel.receive, channel.receive_noise), "start the worker", self._deadline
         )
         channel.ready.add_done_callback(lambda _: self._started.set_result(None))
-        how = await _until_one_ends(sandbox.wait(), channel.write_forever(sandbox.send))
+        how = await until_one_ends(sandbox.wait(), channel.write_forever(sandbox.send))
         if channel.ready.done():
-            raise TryAgain(f"The worker's process ended ({how}).{channel.last_words()}")
-        hint = "" if sandbox.is_local else " The template must have Python 3.10 or later on its PATH as python3."
+            ended = f"The worker's process ended ({how}).{channel.last_words()}"
+            raise Ended(ended) if sandbox.is_local else TryAgain(ended)
+        hint = "" if sandbox.is_local else " It needs a template with Python 3.10 or later on its PATH as python3."
         raise Ended(f"The worker did not start ({how}).{hint}{channel.last_words()}")
 
     async def _explain(self, error: Exception) -> Ended:
@@ -137,11 +137,8 @@ class Machine:
         if isinstance(error, SandboxGone):
             return self.lease.expired(error)
         if isinstance(error, TryAgain) and self.sandbox:
-            try:  # an expired sandbox looks like a broken connection until the provider is asked
-                await self.lease.renew(self.sandbox, timeout=_PROBE_SECONDS)
-            except Ended as expired:
-                return expired
-            return Ended(f"Lost the connection to the sandbox: {error}")
+            expired = await self.lease.explain_loss(self.sandbox, timeout=_PROBE_SECONDS)
+            return expired or Ended(f"Lost the connection to the sandbox: {error}")
         reason = Ended(str(error) if isinstance(error, BackendError) else f"The backend failed: {error!r}")
         reason.__cause__ = error
         return reason
@@ -186,14 +183,3 @@ class Machine:
     def __str__(self) -> str:
         ids = f"sandbox_id={self.sandbox.id if self.sandbox else None}, session_id={self._spec.tags[SESSION_TAG]}"
         return f"the {self._backend.name} sandbox ({ids})"
-
-
-async def _until_one_ends(*coroutines: Coroutine[Any, Any, Any]) -> Any:
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task in done).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

@@ -64,7 +64,10 @@ class Sandbox(Protocol):
         """Wait for the process to end, and say how it did: "exit status 127". Raise if the connection is lost."""
 
     async def upload(self, path: str, data: bytes) -> None:
-        """Write a file of at most a few MiB at an absolute path, making its parents."""
+        """Write a file of at most a few MiB at an absolute path, making its parents.
+
+        Calls may overlap. The guest has a say in the path, so it must never lead outside the sandbox.
+        """
 
     async def renew(self, seconds: int) -> None:
         """Make the sandbox live for `seconds` from now. Raise `SandboxGone` if it is too late."""

@@ -25,11 +25,11 @@ _DONE = opening(Done)
 
 def main(inbox: str, shut_sockets: bool) -> None:
     if shut_sockets:
-        from . import seccomp
-
         try:
+            from . import seccomp
+
             seccomp.shut_sockets()
-        except OSError as error:
+        except (OSError, ImportError) as error:
             sys.exit(f"Cannot turn the network off ({error}). Use another template or backend, or set network=True.")
     worker_reads, to_worker = os.pipe()
     from_worker, worker_writes = os.pipe()
@@ -43,7 +43,7 @@ def main(inbox: str, shut_sockets: bool) -> None:
     try:
         _Relay(pid, to_worker, from_worker, printed).serve(inbox)
     except ProtocolError as error:
-        print(f"The worker sent {error}.", file=sys.stderr)
+        os.write(1, encode(Died(f"it broke the protocol with {error}", "")))
     finally:
         _signal_group(pid, signal.SIGKILL)
     os._exit(0)

@@ -79,7 +79,8 @@ def _from_numpy(value: Any) -> Any:
     plain = value.tolist()
     if kind in "mM" and isinstance(plain, int):
         coarse = value.astype(f"{kind}8[us]")
-        if coarse != value or isinstance(coarse.item(), int) or value.dtype.name.endswith(("[Y]", "[M]", "64")):
+        has_fixed_unit = not value.dtype.name.endswith(("[Y]", "[M]", "64"))
+        if not has_fixed_unit or coarse != value or isinstance(coarse.item(), int):
             raise Unsendable(value, f"it is a {value.dtype.name}. {_TOO_FINE}")
         return coarse.item()
     if type(plain) is type(value):  # a long double has no Python twin

@@ -1,0 +1,149 @@
+"""Losing a sandbox, and getting rid of one."""
+
+import gc
+import threading
+
+import psutil
+import pytest
+
+from sandbox_rlm import SandboxInterpreter
+from sandbox_rlm.backends import LocalBackend
+from tests.support import error_of, eventually, run_python, run_rlm, soon, terminal
+
+
+def test_a_dropped_connection_is_reported(cloud, provider):
+    box = cloud({"drop": lambda: soon(provider.drop_streams) and None}, execution_timeout=None)
+    with terminal("Lost the connection"):
+        box("import time; drop(); time.sleep(600)")
+    assert provider.sandboxes() == []
+
+
+def test_a_step_whose_send_failed_is_never_sent_again(standins, interpreters):
+    ran = []
+    box = interpreters({"ran": lambda: ran.append(1)}, backend="e2b")
+    box.start()
+    standins["e2b"].fail("send", None, after_effect=True)
+    with terminal("Lost the connection"):
+        box("ran()\nwhile True: pass")
+    assert len(ran) <= 1 and [request["op"] for request in standins["e2b"].requests()].count("send") == 1
+
+
+@pytest.mark.parametrize(("on_timeout", "report"), [("kill", "timed out"), ("interrupt", "did not stop")])
+def test_the_deadline_holds_against_a_silent_stream(cloud, provider, on_timeout, report):
+    box = cloud(execution_timeout=0.5, on_timeout=on_timeout)
+    box.start()
+    provider.silence_streams()
+    with terminal(report):
+        box("1")
+
+
+def test_silence_is_noticed_without_a_deadline(cloud, provider, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.step.HEARTBEAT_SECONDS", 0.1)
+    box = cloud(execution_timeout=None)
+    box.start()
+    provider.silence_streams()
+    with terminal("went silent"):
+        box("1")
+
+
+def test_a_quiet_step_is_not_taken_for_silence(interpreters, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.step._MISSED_HEARTBEATS", 1)
+    assert interpreters()("import ctypes; ctypes.PyDLL(None).sleep(12)") == 0
+
+
+def test_garbage_collection_deletes_the_sandbox(provider):
+    box = SandboxInterpreter({"tool": len}, backend=provider.name)
+    assert box("tool('a')") == 1 and len(provider.sandboxes()) == 1
+    del box
+    gc.collect()
+    eventually(lambda: not provider.sandboxes())
+
+
+@pytest.mark.parametrize("ending", ["pass", "import atexit; atexit.register(box.shutdown)", "step_in_the_background()"])
+def test_exit_deletes_the_sandbox(provider, ending):
+    assert any("://localhost" in value for value in provider.env.values())  # so a host name must be resolved
+    script = f"""
+        import sys, threading, time, sandbox_rlm
+        box = sandbox_rlm.SandboxInterpreter(backend=sys.argv[1])
+        print(box('1'))
+        def step_in_the_background():
+            threading.Thread(target=box, args=['while True: pass'], daemon=True).start()
+        time.sleep(6 * (sys.argv[1] == 'superserve'))  # until the SDK's idle connection has closed
+        {ending}
+    """
+    assert run_python(script, provider.name) == "1\n"
+    assert provider.sandboxes() == []
+
+
+def test_a_forked_child_leaves_its_parents_sandbox_alone(backend):
+    script = """
+        import gc, os, sys, sandbox_rlm
+        box = sandbox_rlm.SandboxInterpreter(backend=sys.argv[1])
+        box('x = 1')
+        if os.fork() == 0:
+            try: box('x = 2')
+            except RuntimeError as error: print('forked' in str(error))
+            box.shutdown()
+            del box
+            gc.collect()
+            sys.exit()
+        os.wait()
+        print(box('x'))
+    """
+    assert run_python(script, backend) == "True\n1\n"
+
+
+def test_shutdown_can_come_from_many_threads_and_from_a_tool(make):
+    box = make({"stop": lambda: box.shutdown()})
+    with terminal("shut down"):
+        box("stop()")
+    box = make()
+    box.start()
+    threads = [soon(box.shutdown, 0) for _ in range(8)]
+    for thread in threads:
+        thread.join()
+    assert "ended" in repr(box)
+
+
+def test_a_failed_delete_is_retried(cloud, provider):
+    box = cloud()
+    box.start()
+    provider.fail("delete", 500, times=3)
+    box.shutdown()
+    assert provider.sandboxes() == []
+
+
+def test_a_delete_that_keeps_failing_is_logged_and_hides_nothing(provider, caplog):
+    provider.fail("delete", 500, times=None)
+    factory = SandboxInterpreter.factory(backend=provider.name)
+    assert run_rlm("n -> answer: int", factory, "SUBMIT(n)", n=1).answer == 1
+    with terminal("exit status 3"):
+        factory()("import os; os._exit(3)")
+    eventually(lambda: caplog.text.count("Could not delete") == 2)
+    for sandbox in provider.sandboxes():
+        assert f"sandbox_id={sandbox['id']}, session_id={sandbox['metadata']['dspy_session']}" in caplog.text
+    provider.reset()
+
+
+def test_a_runaway_allocation_is_an_error_in_the_step(interpreters):
+    box = interpreters(backend=LocalBackend(memory_mb=256))
+    box("x = 1")
+    assert "MemoryError" in error_of(box, "hoard = []\nwhile True: hoard.append(bytearray(10**7))")
+    assert box("del hoard; x") == 1
+
+
+def test_sessions_leave_no_threads_or_descriptors(backend):
+    def session():
+        with SandboxInterpreter({"tool": len}, backend=backend, on_output=len) as box:
+            assert box("print(1); tool(text)", {"text": "x" * 100_000}) == 100_000
+
+    def usage():
+        gc.collect()
+        return threading.active_count(), psutil.Process().num_fds()
+
+    session()
+    threads, descriptors = usage()
+    for _ in range(8):
+        session()
+    # E2B's SDK keeps a few connections for the whole process.
+    eventually(lambda: usage()[0] <= threads and usage()[1] <= descriptors + 3 * (backend == "e2b"))

@@ -1,0 +1,166 @@
+"""Options, instructions and factories. No sandbox is started unless a test says so."""
+
+import copy
+import pickle
+import threading
+
+import cloudpickle
+import dspy
+import pytest
+
+from sandbox_rlm import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter, backends
+from sandbox_rlm.backends import E2BBackend, LocalBackend, SuperserveBackend
+from tests.support import PROJECT, run_python, terminal
+
+KEY = "a-very-secret-key"
+
+
+def test_importing_the_package_imports_no_sdk():
+    script = "import sys, sandbox_rlm.backends; print({'e2b', 'superserve'} & set(sys.modules))"
+    assert run_python(script) == "set()\n"
+
+
+def test_it_is_a_dspy_interpreter():
+    assert isinstance(SandboxInterpreter(), dspy.CodeInterpreter)
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"templat": "x"}, "Did you mean 'template'"),
+        ({"backend": "e2c"}, "one of 'local'"),
+        ({"backend": E2BBackend}, "Backend object"),
+        ({"backend": "local", "template": "base"}, "no templates"),
+        ({"backend": E2BBackend(allow_out=["example.com"])}, "network=True"),
+        ({"backend": SuperserveBackend(snapshot="s"), "template": "t"}, "only one"),
+        ({"execution_timeout": 0}, "positive"),
+        ({"execution_timeout": "60"}, "number of seconds"),
+        ({"sandbox_timeout": None}, "number of seconds"),
+        ({"start_timeout": float("nan")}, "finite"),
+        ({"on_timeout": "stop"}, '"kill" or "interrupt"'),
+        ({"network": "false"}, "True or False"),
+        ({"env": {"A": 1}}, "a string"),
+        ({"env": {"A=B": ""}}, "letters"),
+        ({"packages": "pandas"}, "a list"),
+        ({"packages": ["--index-url=x"]}, "not a requirement"),
+        ({"packages": ["a\n--index-url=x"]}, "not a requirement"),
+        ({"files": {"../a": b""}}, "working directory"),
+        ({"files": {"a": b"", "./a": b""}}, "twice"),
+        ({"files": {"a": 1}}, "host path or bytes"),
+        ({"on_output": 1}, "function"),
+    ],
+)
+def test_a_bad_option_fails_at_once_however_it_is_given(options, why):
+    for configure in (
+        lambda: SandboxInterpreter(**options),
+        lambda: SandboxInterpreter.factory(**options),
+        lambda: type("Subclass", (SandboxInterpreter,), options),
+    ):
+        with pytest.raises((TypeError, ValueError), match=why):
+            configure()
+
+
+def test_a_keyword_beats_a_class_attribute():
+    class Data(SuperserveInterpreter):
+        template = "a"
+        step_timeout = 5
+        template_notes = "not an option"
+
+    assert (Data().template, Data().execution_timeout) == ("a", 5)
+    assert Data(from_template="b").template == Data.factory(template="b")().template == "b"
+    assert Data(execution_timeout=None).execution_timeout is None
+    with pytest.raises(TypeError, match="only one"):
+        Data(template="a", from_template="b")
+    with pytest.raises(ValueError, match="always uses superserve"):
+        Data(backend="e2b")
+
+
+def test_on_output_in_a_class_body_may_be_a_function_or_a_method():
+    seen = []
+
+    class WithFunction(SandboxInterpreter):
+        on_output = lambda text: seen.append(text)  # noqa: E731
+
+    class WithMethod(SandboxInterpreter):
+        def on_output(self, text):
+            seen.append(text.upper())
+
+    for kind in (WithFunction, WithMethod):
+        with kind() as box:
+            box("print('a', end='')")
+    assert seen == ["a", "A"]
+
+
+def test_instructions_say_what_is_set_and_otherwise_only_what_is_always_true(monkeypatch):
+    monkeypatch.setenv("SANDBOX_RLM_BACKEND", "nonsense")
+    base = SandboxInterpreter.execution_instructions
+    assert base == E2BInterpreter.execution_instructions == SuperserveInterpreter.factory().execution_instructions
+    assert len(base) < 400
+    for options, sentence in [
+        ({"network": True}, "network is on."),
+        ({"execution_timeout": 30}, "30 seconds"),
+        ({"on_timeout": "interrupt"}, "variables are kept"),
+        ({"packages": ["pandas>=2", "x @ https://user:secret@example.com/x.whl"]}, "packages: pandas, x."),
+        ({"files": {"data": "."}}, "'data'"),
+        ({"output_dir": "out"}, "outputs/"),
+    ]:
+        subclass = type("Subclass", (SandboxInterpreter,), options)
+        for source in (subclass, subclass(), SandboxInterpreter(**options), SandboxInterpreter.factory(**options)):
+            assert sentence in source.execution_instructions.removeprefix(base)
+
+
+def test_explicit_instructions_are_used_as_written():
+    class Terse(SandboxInterpreter):
+        execution_instructions = "Be brief."
+
+    assert Terse.factory(network=True).execution_instructions == Terse().execution_instructions == "Be brief."
+    assert SandboxInterpreter.factory(execution_instructions="Mine.")().execution_instructions == "Mine."
+
+
+def test_the_backend_is_chosen_at_start_and_never_by_a_key(interpreters, monkeypatch, caplog):
+    backends._mention_unused_key.cache_clear()
+    first, second, later, wrong = (interpreters() for _ in range(4))
+    first.start()
+    second.start()
+    assert "backend=local" in repr(first) and caplog.text.count("E2B_API_KEY is set") == 1
+    monkeypatch.setenv("SANDBOX_RLM_BACKEND", "e2b")
+    later.start()
+    assert "backend=e2b" in repr(later) and "backend=local" in repr(first)
+    monkeypatch.setenv("SANDBOX_RLM_BACKEND", "e2c")
+    with terminal("SANDBOX_RLM_BACKEND is 'e2c'"):
+        wrong.start()
+
+
+def test_a_key_is_in_no_pickle_or_repr():
+    class Subclass(E2BInterpreter):
+        backend = E2BBackend(api_key=KEY)
+
+    factory = SandboxInterpreter.factory(backend=SuperserveBackend(api_key=KEY), env={"TOKEN": "env-value"})
+    for thing in (Subclass, factory, Subclass.backend):
+        assert KEY.encode() not in cloudpickle.dumps(thing) and KEY not in repr(thing)
+    assert "env-value" not in repr(factory) and KEY not in repr(vars(Subclass.backend))
+
+
+def test_a_copy_keeps_the_key_and_a_loaded_factory_reads_the_environment(provider, monkeypatch):
+    kind = {"e2b": E2BBackend, "superserve": SuperserveBackend}[provider.name]
+    lock = threading.Lock()
+    factory = SandboxInterpreter.factory(backend=kind(api_key=provider.api_key))
+    assert copy.deepcopy(SandboxInterpreter.factory(callbacks=[lock]))().callbacks == [lock]
+    loaded = pickle.loads(pickle.dumps(factory))
+    with loaded() as box:
+        assert box("1") == 1
+    monkeypatch.delenv(kind.key_variable)
+    with copy.deepcopy(factory)() as box:
+        assert box("1") == 1
+    with terminal(f"Set {kind.key_variable}"):
+        loaded().start()
+
+
+def test_factories_saved_by_the_first_release_still_load():
+    local, e2b, superserve = pickle.loads((PROJECT / "tests/stored/factories-0.1.pickle").read_bytes())
+    box = local()
+    assert (box.backend, box.env, box.files) == (LocalBackend(memory_mb=512), {"A": "1"}, {"a.txt": b"a"})
+    assert (box.packages, box.output_dir, box.on_timeout) == (["pandas"], "out", "interrupt")
+    assert repr(e2b().backend) == "E2BBackend(allow_out=['example.com'], cpu_count=2, memory_mb=1024)"
+    assert e2b().backend._key() and e2b.execution_instructions == "Mine."
+    assert (superserve().backend.snapshot, superserve().execution_timeout) == ("snap", 30)

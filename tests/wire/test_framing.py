@@ -1,0 +1,91 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandbox_rlm.channel import Channel
+from sandbox_rlm.wire.clip import Clip
+from sandbox_rlm.wire.lines import LineBuffer, ProtocolError
+from sandbox_rlm.wire.messages import Alive, Answer, Call, Died, Done, Need, Output, Ready, decode, encode
+from sandbox_rlm.wire.values import dumps
+
+words = st.text()
+messages = st.one_of(
+    st.builds(Call, st.integers(), words, st.lists(words)),
+    st.builds(Done, st.integers(0, 2), words, words, st.none() | st.dictionaries(words, st.lists(st.integers()))),
+    st.builds(Answer, st.integers(), st.booleans(), st.lists(words)),
+    *map(st.builds, (Ready, Need, Output, Alive, Died)),
+)
+framed = st.tuples(messages, st.lists(words).map(dumps))
+junk = st.recursive(
+    st.none() | st.booleans() | st.integers() | words, lambda x: st.lists(x) | st.dictionaries(words, x), max_leaves=4
+)
+
+
+def cut(data, draw):
+    cuts = sorted(draw(st.lists(st.integers(0, len(data)))))
+    return [data[start:end] for start, end in itertools.pairwise([0, *cuts, len(data)])]
+
+
+@given(st.lists(framed, max_size=5), st.data())
+def test_messages_survive_any_chunking(sent, data):
+    stream = b"".join(encode(*each) for each in sent)
+    buffer = LineBuffer(10**6)
+    lines = [line for chunk in cut(stream, data.draw) for line in buffer.feed(chunk)]
+    received = [decode(line) for line in lines]
+    assert received == sent and [type(message) for message, _ in received] == [type(message) for message, _ in sent]
+    assert all(len(json.loads(line)) == 2 for line in lines)
+
+
+@pytest.mark.parametrize("chunks", [[b"x" * 11], [b"x" * 6, b"x" * 5], [b"x" * 6, b"x" * 5 + b"\n"]])
+def test_a_line_past_the_limit_is_refused(chunks):
+    buffer = LineBuffer(10)
+    assert buffer.feed(b"0123456789\n" * 3) == [b"0123456789"] * 3
+    with pytest.raises(ProtocolError):
+        for chunk in chunks:
+            buffer.feed(chunk)
+
+
+@st.composite
+def damaged_lines(draw):
+    message, body = draw(framed)
+    if draw(st.booleans()):
+        fields = {"type": type(message).__name__, **message._asdict()}
+        fields[draw(st.sampled_from([*fields, "extra"]))] = draw(junk)
+        return b"[%b,\t%b]\n" % (json.dumps(fields).encode(), body)
+    line = encode(message, body)
+    start = draw(st.integers(0, len(line)))
+    return line[:start] + draw(st.binary(max_size=4)) + line[start + draw(st.integers(0, 4)) :]
+
+
+class IdleLoop:
+    def call(self, *args):
+        pass
+
+    stop = call
+
+
+@given(st.lists(damaged_lines() | st.binary(), max_size=4), st.data())
+def test_the_hosts_parser_passes_on_only_well_formed_messages(lines, data):
+    channel = Channel(IdleLoop())
+    channel.receive(b"login noise\n" + encode(Ready("/inbox")))
+    channel.begin_step(1, b"")
+    for chunk in cut(b"".join(lines), data.draw):
+        channel.receive(chunk)
+    for message, body in [*channel.events_before_done(), *filter(None, [channel.done])]:
+        assert isinstance(message, Call | Need | Output | Done)
+        assert decode(encode(message, body)[:-1]) == (message, body)
+        if isinstance(message, Call):
+            assert {type(message.id), type(message.tool), *map(type, message.keywords)} == {int, str}
+    assert channel.ready.result() == "/inbox"
+
+
+@given(st.binary(max_size=60), st.data())
+def test_a_clip_keeps_the_head_and_tail_whatever_the_chunking(printed, data):
+    clip = Clip(20)
+    for chunk in cut(printed, data.draw):
+        clip.write(chunk)
+    notice = f"\n[... output truncated: {len(printed) - 20} bytes omitted ...]\n".encode()
+    assert clip.take() == (printed if len(printed) <= 20 else printed[:10] + notice + printed[-10:])

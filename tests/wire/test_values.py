@@ -1,0 +1,163 @@
+import collections
+import dataclasses
+import datetime as dt
+import enum
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandbox_rlm.wire.lines import ProtocolError
+from sandbox_rlm.wire.refusal import TooDeep, TooLarge, Unsendable
+from sandbox_rlm.wire.values import TAG, dumps, loads
+from tests.samples import AMBIGUOUS_HOUR, UNCHANGED, exactly
+
+text = st.text(st.characters()) | st.sampled_from([TAG, "of", "\ud83d\ude00"])
+zones = (
+    st.none() | st.timezones() | st.builds(dt.timezone, st.timedeltas(dt.timedelta(hours=-23), dt.timedelta(hours=23)))
+)
+leaves = st.one_of(
+    *(st.none(), st.booleans(), st.integers(), st.integers().map(lambda n: n**40), st.floats(), text, st.binary()),
+    *(st.dates(), st.times(), st.timedeltas(), st.uuids(), st.decimals(allow_nan=False)),
+)
+keys = st.recursive(leaves, lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=3), max_leaves=4)
+values = st.recursive(
+    leaves,
+    lambda inner: st.lists(inner) | st.tuples(inner) | st.sets(keys, max_size=3) | st.dictionaries(keys | text, inner),
+    max_leaves=12,
+)
+kinds = st.sampled_from(
+    ["int", "str", "bytes", "datetime", "time", "date", "timedelta", "Decimal", "UUID", "dict", "set"]
+)
+forged = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text() | st.just("2026-01-01T00:00:00"),
+    lambda inner: st.lists(inner, max_size=4) | st.fixed_dictionaries({TAG: kinds | inner, "of": inner}),
+)
+
+
+def crossed(value):
+    return loads(dumps(value))
+
+
+@given(values)
+def test_values_round_trip_exactly(value):
+    encoded = dumps(value)
+    assert b"\n" not in encoded and b"\t" not in encoded
+    assert exactly(loads(encoded.decode())) == exactly(value)
+
+
+@given(st.datetimes(timezones=zones) | st.times(timezones=zones))
+def test_clocks_keep_their_zone_and_fold(value):
+    back = crossed(value)
+    assert (back.isoformat(), back.fold, str(back.tzinfo)) == (value.isoformat(), value.fold, str(value.tzinfo))
+
+
+def test_the_samples_round_trip():
+    assert exactly(crossed([*UNCHANGED, AMBIGUOUS_HOUR])) == exactly([*UNCHANGED, AMBIGUOUS_HOUR])
+
+
+def test_a_zone_that_this_side_lacks_keeps_its_instant():
+    back = loads(dumps(AMBIGUOUS_HOUR).replace(b"Europe/Berlin", b"Europe/Nowhere"))
+    assert back.timestamp() == AMBIGUOUS_HOUR.timestamp()
+
+
+@given(forged)
+def test_a_forged_value_is_read_as_plain_data_or_refused(node):
+    try:
+        value = loads(json.dumps(node))
+    except ProtocolError as error:
+        assert "malformed" in str(error)
+    else:
+        assert isinstance(dumps(value), bytes)
+
+
+class Mode(enum.StrEnum):
+    FAST = "fast"
+
+
+class Plain(enum.Enum):
+    ONE = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    n: int
+
+
+class Account(pydantic.BaseModel, extra="allow"):
+    user_name: str = pydantic.Field(alias="userName")
+    password: str = pydantic.Field(exclude=True)
+
+
+NOON = dt.datetime(2026, 1, 2, 12)
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        ({Mode.FAST: Mode.FAST, Plain.ONE: {Plain.ONE}}, {"fast": "fast", 1: {1}}),
+        ({Mode.FAST: 1}, {"fast": 1}),
+        (Account(userName="a", password="b", more=NOON), {"user_name": "a", "more": NOON}),
+        (pydantic.RootModel[list[int]]([1]), [1]),
+        (collections.defaultdict(list, a=[Key(1)]), {"a": [{"n": 1}]}),
+        (
+            [np.float64(1), np.bool_(True), np.str_("a"), np.uint64(2**63), np.longdouble(0.5)],
+            [1.0, True, "a", 2**63, 0.5],
+        ),
+        (np.array([[1, 2], [3, 4]]), [[1, 2], [3, 4]]),
+        (np.array([NOON, "NaT"], "datetime64[ns]"), [NOON, None]),
+        (np.array([1000], "timedelta64[ns]"), [dt.timedelta(microseconds=1)]),
+        (np.array([(1, NOON)], [("n", "i4"), ("at", "datetime64[ns]")]), [(1, NOON)]),
+        (np.ma.array([1, 2], mask=[0, 1]), [1, None]),
+        ([pd.Timestamp(NOON), pd.Timedelta("1s"), pd.NaT, pd.NA], [NOON, dt.timedelta(seconds=1), None, None]),
+        ([pd.Index(["a"]), pd.array([1, None]), {np.int64(1): 2}], [["a"], [1, None], {1: 2}]),
+    ],
+)
+def test_richer_values_become_plain_ones(value, plain):
+    assert exactly(crossed(value)) == exactly(plain)
+
+
+@pytest.mark.parametrize(
+    ("value", "why"),
+    [
+        ({"a": [1, (2, io.StringIO())]}, r"x\['a'\]\[1\]\[1\].*StringIO"),
+        (Key([object()]), r"x\['n'\]\[0\].*object"),
+        ({object(): 1}, r"x.*object"),
+        (Key, "type"),
+        (1j, "complex"),
+        (np.complex64(1), "complex"),
+        (pd.Series([1]), "Series"),
+        (pydantic.SecretStr("s"), "SecretStr"),
+        (pd.Timestamp(1), "nanoseconds"),
+        (np.datetime64(1, "ns"), "datetime64"),
+        (np.timedelta64(1, "M"), "timedelta64"),
+        ({Key(1): 1}, "hashable"),
+        ({Plain.ONE, 1}, "distinct"),
+    ],
+)
+def test_what_would_change_is_refused(value, why):
+    with pytest.raises(Unsendable, match=why):
+        dumps(value, "x")
+
+
+def test_a_value_that_would_take_for_ever_to_write_is_refused():
+    doubling = []
+    for _ in range(150):
+        doubling = [doubling, doubling]
+    for value in (doubling, ["x" * 10**6] * 10**6, np.broadcast_to(0, (10**6, 10**6))):
+        with pytest.raises(TooLarge):
+            dumps(value)
+    doubling.append(doubling)
+    with pytest.raises((TooDeep, TooLarge)):
+        dumps(doubling)
+
+
+def test_the_limit_is_on_the_encoded_size():
+    assert len(dumps("é" * 49, limit=100)) == 100
+    with pytest.raises(TooLarge):
+        dumps("é" * 50, limit=100)
