@@ -37,9 +37,7 @@ class Script(BaseCallback):
         if number > 1 and (self._failure or number > len(self._steps)):
             # A model would read the error and try something else. Going on would only produce a wrong answer.
             cause = str(self._failure or "It has no more steps.").strip().splitlines()[-1].removeprefix("ValueError: ")
-            raise dspy.LMError(
-                f"The script has no answer. {cause}\nA real model can adapt: pass --model provider/name."
-            )
+            raise dspy.LMError(f"The script has no answer. {cause} A real model can adapt: pass --model provider/name.")
         plan, code = self._steps[number - 1]
         plan_field = "plan" if "`plan`" in instructions else "reasoning"  # DSPy 3.5 renamed it
         # DummyLM writes the fields in whichever format DSPy's adapter expects.

@@ -86,9 +86,12 @@ SCRIPT = Script(
 
             FORMS = {
                 "date": (r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?", "2025-01-31"),
-                "region": (r".+", "Europe"),
-                # Three digits after the mark could be thousands or decimals.
-                "revenue": (r"[-+]?\d+([.,](\d\d?|\d{4,}))?", "1234.50 or 1234,50"),
+                "region": (r"[^\x00-\x1f]+", "Europe"),
+                # In 1.234, the mark could be for thousands or for decimals.
+                "revenue": (
+                    r"[-+]?\d+([.,](\d\d?|\d{4,})|([.,]\d+)?[eE][-+]?\d+)?",
+                    "1234.50 or 1234,50",
+                ),
             }
 
             def read(path):

@@ -40,6 +40,8 @@ def main() -> int:
 
     generated = None if args.file else generate_logs()
     logs = generated.text if generated else read_text(args.file, args.encoding)
+    if not logs.strip():
+        raise ValueError(f"{args.file} is empty.")
     say(f"Logs: {args.file or 'generated'}, {len(logs.splitlines()):,} lines, {len(logs) / 1000:,.0f} KB")
     say(f"Question: {args.question}")
 

@@ -1,5 +1,6 @@
 """What every example shares: how it shows steps, and how it fails."""
 
+import functools
 import signal
 import subprocess
 import sys
@@ -72,7 +73,9 @@ def test_guest_text_stays_text(example, server):
 def test_output_appears_while_the_step_runs_and_ctrl_c_ends_quietly(server, backend, tmp_path):
     server.steps = ["import time\nprint(6 * 7, 'so far')\ntime.sleep(3600)"]
     command = [sys.executable, PROJECT / "examples/service_logs.py", "--backend", backend, "--model", server.model]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=tmp_path) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, **pipes, cwd=tmp_path, preexec_fn=heed_ctrl_c) as process:
         try:
             assert any("42 so far" in line for line in process.stdout)
             process.send_signal(signal.SIGINT)

@@ -27,7 +27,7 @@ def test_the_script_totals_and_draws_the_sample(example, backend, folder, tmp_pa
 
 
 def test_files_as_people_save_them(example, folder, tmp_path):
-    (folder / "plain.csv").write_text(HEADER + "2025-01-31,NA,1.25\n2025-01-31,Zürich,7\n", encoding="utf-8")
+    (folder / "plain.csv").write_text(HEADER + "2025-01-31,NA,1.25\n2025-01-31,Zürich,0.700E+01\n", encoding="utf-8")
     spreadsheet = 'Region;Note; DATE ;Revenue\n"NA";a, b;2025-02-01;1000,50\n;;;\n\nZÜRICH ;;2025-02-01;-2\n'
     (folder / "später [1].CSV").write_text(spreadsheet, encoding="utf-8-sig", newline="\r\n")
     (folder / "._plain.csv").write_bytes(b"\0\5\x16\7\xff")

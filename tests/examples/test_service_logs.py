@@ -55,8 +55,9 @@ def test_your_own_file(example, tmp_path, encoding, newline, options):
         (SMALL.text.encode() + b"GET /health 200\n", "line 2001 is 'GET /health 200'"),
         ("".join(reversed(SMALL_LINES)).encode(), "oldest line first"),
         ("".join(SMALL_LINES[: SMALL.first_line - 1]).encode(), "found 0"),
+        (b"\n", "app.log is empty"),
     ],
-    ids=["utf-16", "another format", "newest first", "no outage"],
+    ids=["utf-16", "another format", "newest first", "no outage", "empty"],
 )
 def test_a_file_that_does_not_fit_gets_no_answer(example, tmp_path, contents, cause):
     (tmp_path / "app.log").write_bytes(contents)
