@@ -76,7 +76,7 @@ class Scripted(DummyLM):
                 thought = "plan" if "plan" in asked_for else "reasoning"
                 code = textwrap.dedent(steps[min(int(iteration[1]), len(steps)) - 1])
                 return self._format_answer_fields({thought: "Go on.", "code": code})
-        reply = self.otherwise(prompt)
+        reply = self.otherwise("\n".join(m["content"] for m in messages if m["role"] != "system"))
         if isinstance(reply, str):
             return reply
         return self._format_answer_fields({name: value for name, value in reply.items() if name in asked_for})

@@ -69,7 +69,7 @@ class Machine:
 
     def ask(self, job: str, *args: Any, until: float) -> Any:
         """Have the worker do a job. Its failure is an `OSError`, since most jobs are about files."""
-        failed, body = self.wait(self.channel.request(job, *args), until, f"{job} files in the sandbox")
+        failed, body = self.wait(self.channel.request(job, *args), until, "get an answer from the sandbox")
         match values.loads(body):
             case [int(number), str(reason)] if failed:
                 raise OSError(number, reason)

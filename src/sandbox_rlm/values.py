@@ -35,4 +35,11 @@ def simplify(value: Any) -> Any:
 
 
 def dumps(value: Any, name: str, limit: int = MAX_INPUTS) -> bytes:
-    return values.dumps(value, name, limit, simplify)
+    return values.dumps(value, name, limit, simplify, _write_json)
+
+
+def _write_json(packed: Any) -> bytes:
+    try:
+        return pydantic_core.to_json(packed, inf_nan_mode="constants")  # five times as fast as the json module
+    except pydantic_core.PydanticSerializationError:
+        return values.write_json(packed)  # it stops at 255 levels, and each tagged level counts twice

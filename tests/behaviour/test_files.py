@@ -15,7 +15,15 @@ AWKWARD = {
     'it\'s a "name" $(x) é\n.csv': bytes(range(256)),
     "-rf/" + "long" * 50: b"x",
 }
-READ_TREE = "import pathlib\n{p.relative_to(top).as_posix(): p.read_bytes() for p in pathlib.Path(top).rglob('*') if p.is_file()}"
+READ_TREE = """
+import pathlib
+{p.relative_to(top).as_posix(): p.read_bytes() for p in pathlib.Path(top).rglob('*') if p.is_file()}
+"""
+WRITE_OUTPUTS = """
+for name, data in files.items():
+    (path := pathlib.Path('outputs', name)).parent.mkdir(exist_ok=True)
+    path.write_bytes(data)
+"""
 
 
 def tree(top):
@@ -78,13 +86,15 @@ def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):
     box("import os, pathlib, shutil")
     assert not (tmp_path / "out").exists()
     files = AWKWARD | {"large": random.Random(0).randbytes(9 * 2**20)}
-    write = "for name, data in files.items():\n    (p := pathlib.Path('outputs', name)).parent.mkdir(exist_ok=True)\n    p.write_bytes(data)"
-    box(write, {"files": files})
+    box(WRITE_OUTPUTS, {"files": files})
     assert saved(tmp_path / "out", box) == files
     for text in (b"one", b"two"):
-        error_of(box, f"{write}\n1 / 0", {"files": {"empty": text}})
+        error_of(box, f"{WRITE_OUTPUTS}1 / 0", {"files": {"empty": text}})
         assert saved(tmp_path / "out", box)["empty"] == text
-    box(f"os.remove('outputs/large'); os.remove('outputs/empty')\n{write}\nSUBMIT(1)", {"files": {"empty/now": b"3"}})
+    box(
+        f"os.remove('outputs/large'); os.remove('outputs/empty'){WRITE_OUTPUTS}SUBMIT(1)",
+        {"files": {"empty/now": b"3"}},
+    )
     with terminal("died"):
         box("os._exit(1)")
     del files["empty"]

@@ -6,19 +6,15 @@ import os
 import platform
 import random
 import statistics
-import sys
 import time
 from importlib import metadata
 
 import dspy
 from dspy_monty_interpreter import MontyInterpreter
 
+from examples.samples import generate_logs
 from sandbox_rlm import SandboxInterpreter
 from tests.standins import StandIn
-from tests.support import PROJECT
-
-sys.path.append(str(PROJECT / "examples"))
-from samples import generate_logs
 
 PEERS = {"ours": SandboxInterpreter.factory(backend="local"), "Local": dspy.LocalInterpreter, "Monty": MontyInterpreter}
 TOOLS = {"echo": lambda value: value, "slow": lambda n: time.sleep(0.2)}
@@ -72,11 +68,17 @@ def interleaved(measure, rounds):
 
 
 def repeated(step, rounds, pause=0, per=1):
+    """With no pause, each turn times a step that directly follows another."""
+
+    def measure(name):
+        time.sleep(pause) if pause else step(boxes[name])
+        return seconds(step, boxes[name]) / per
+
     with contextlib.ExitStack() as stack:
         boxes = {name: stack.enter_context(started(factory)) for name, factory in PEERS.items()}
         for box in boxes.values():
             step(box)
-        return interleaved(lambda name: time.sleep(pause) or seconds(step, boxes[name]) / per, rounds)
+        return interleaved(measure, rounds)
 
 
 def first(step, rounds):
@@ -95,14 +97,15 @@ def whole_life(factory):
 
 def local():
     text, rows = length_of(logs(10)), length_of(records(50_000))
-    calls = "for n in range(100): echo(value=n)"
+    calls = "for n in range(40): echo(value=n)"  # Monty allows a session 1,000 calls
     work = [  # with the most that our time may be, as a share of Local's and of Monty's
-        ("Repeat step, 10 MB string", lambda: repeated(text, 15, pause=0.05), 1 / 100, 1 / 10),
-        ("Repeat step, 50,000 records", lambda: repeated(rows, 9, pause=THINKING), 1 / 4, 1 / 4),
+        ("Repeat step, 10 MB string", lambda: repeated(text, 21), 1 / 100, 1 / 10),
+        ("The same, 0.5 s between steps", lambda: repeated(text, 9, pause=THINKING), None, None),
+        ("Repeat step, 50,000 records, 0.5 s between steps", lambda: repeated(rows, 9, pause=THINKING), 1 / 4, 1 / 4),
         ("First step, 10 MB string", lambda: first(text, 9), 1, None),
         ("First step, 50,000 records", lambda: first(rows, 9), 1, None),
         ("Empty step", lambda: repeated(lambda box: box.execute("pass"), 1000), 3, None),
-        ("Tool round trip", lambda: repeated(lambda box: box.execute(calls), 21, per=100), 3, None),
+        ("Tool round trip", lambda: repeated(lambda box: box.execute(calls), 11, per=40), 3, None),
         ("Start, first result, shutdown", lambda: interleaved(lambda n: seconds(whole_life, PEERS[n]), 31), 2.5, None),
     ]
     print("\n| Work | Ours, ms | Local, ms | Monty, ms | Ours / Local | Ours / Monty | Target |\n" + "|---" * 7 + "|")
@@ -111,7 +114,8 @@ def local():
         met = all(target is None or ours / other <= target for other, target in zip(others, targets, strict=True))
         cells = [f"{1000 * each:.3g}" for each in (ours, *others)] + [f"{ours / other:.2g}" for other in others]
         wanted = " and ".join(f"{target:g}" for target in targets if target)
-        print(f"| {name} | {' | '.join(cells)} | {wanted}: {'met' if met else 'MISSED'} |", flush=True)
+        verdict = wanted and f"{wanted}: {'met' if met else 'MISSED'}"
+        print(f"| {name} | {' | '.join(cells)} | {verdict} |", flush=True)
 
 
 def cloud(provider):
@@ -184,9 +188,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("dspy", "dspy-monty-interpreter"))
-    print(
-        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
-    )
+    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    print(f"{machine}, Python {platform.python_version()}, {versions}")
     for name, part in parts.items():
         if only in (None, name):
             part()

@@ -103,7 +103,7 @@ SUBMIT(answer=repr(seen))
 
     provider.set(record=True)
     with model_server(reply) as url:
-        lm, sub_lm = (dspy.LM("openai/m", "chat", api_base=url, api_key=key + end, cache=False) for end in ("-1", "-2"))
+        lm, sub_lm = (dspy.LM("openai/m", api_base=url, api_key=key + end, cache=False) for end in ("-1", "-2"))
         factory = SandboxInterpreter.factory(backend=provider.name)
         with dspy.context(lm=lm, adapter=dspy.ChatAdapter()):
             answer = dspy.RLM("n -> answer", interpreter_factory=factory, sub_lm=sub_lm if as_sub_lm else None)(

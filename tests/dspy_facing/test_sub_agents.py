@@ -54,14 +54,16 @@ def test_predict_chain_of_thought_and_parallel(factory):
         result = run_rlm(
             "n -> answer: list[str]",
             factory,
-            "a = dspy.Predict('q -> answer')(q='@@a@@').answer\nb = dspy.ChainOfThought('q -> answer')(q='@@b@@').answer",
-            "jobs = [(dspy.Predict('q -> answer'), {'q': f'@@{i}@@'}) for i in range(n)]\nrest = dspy.Parallel(4)(jobs)",
+            "a = dspy.Predict('q -> answer')(q='@@a@@').answer",
+            "b = dspy.ChainOfThought('q -> answer')(q='@@b@@').answer",
+            "jobs = [(dspy.Predict('q -> answer'), {'q': f'@@{i}@@'}) for i in range(n)]",
+            "rest = dspy.Parallel(4)(jobs)",
             "SUBMIT([a, b, *(each.answer for each in rest)])",
             lm=Scripted(echoing),
             n=8,
         )
     assert result.answer == ["a", "b", *map(str, range(8))]
-    assert len(modules) >= 3 + 10
+    assert len(modules) == 5 + 10
 
 
 def test_react_with_a_tool_defined_in_the_repl(factory):
@@ -104,7 +106,7 @@ def test_sub_agents_share_the_call_budget(factory):
 
 def test_sub_agents_count_towards_usage(factory):
     with model_server(lambda prompt, key: "[[ ## answer ## ]]\nyes") as url:
-        sub_lm = dspy.LM("openai/m", model_type="chat", api_base=url, api_key="none", cache=False)
+        sub_lm = dspy.LM("openai/m", api_base=url, api_key="none", cache=False)
         with dspy.context(track_usage=True, adapter=dspy.ChatAdapter()):
             code = "llm_query('?'); SUBMIT(dspy.Predict('q -> answer')(q='?').answer)"
             result = run_rlm("n -> answer", factory, code, rlm_options={"sub_lm": sub_lm}, n=1)

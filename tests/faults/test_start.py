@@ -67,7 +67,7 @@ def test_the_worker_refuses_to_start_if_it_cannot_shut_its_sockets(standins, int
 def test_an_allow_list_denies_the_rest(provider, interpreters):
     interpreters(backend=BACKENDS[provider.name](allow_out=["example.com"]), network=True).start()
     network = provider.sandboxes()[0]["request"]["network"]
-    assert [["example.com"], ["0.0.0.0/0"]] == [value for value in network.values() if isinstance(value, list)]
+    assert [value for value in network.values() if isinstance(value, list)] == [["example.com"], ["0.0.0.0/0"]]
 
 
 @pytest.mark.parametrize("op", ["create", "run", "upload"])

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandbox_rlm import values as host_values
 from sandbox_rlm.wire.lines import ProtocolError
 from sandbox_rlm.wire.refusal import TooDeep, TooLarge, Unsendable
 from sandbox_rlm.wire.values import TAG, dumps, loads
@@ -44,9 +45,10 @@ def crossed(value):
     return loads(dumps(value))
 
 
+@pytest.mark.parametrize("write", [dumps, host_values.dumps], ids=["guest", "host"])
 @given(values)
-def test_values_round_trip_exactly(value):
-    encoded = dumps(value)
+def test_values_round_trip_exactly(write, value):
+    encoded = write(value, "x")
     assert b"\n" not in encoded and b"\t" not in encoded
     assert exactly(loads(encoded.decode())) == exactly(value)
 
@@ -59,6 +61,13 @@ def test_clocks_keep_their_zone_and_fold(value):
 
 def test_the_samples_round_trip():
     assert exactly(crossed([*UNCHANGED, AMBIGUOUS_HOUR])) == exactly([*UNCHANGED, AMBIGUOUS_HOUR])
+
+
+def test_tags_do_not_count_towards_the_nesting_limit():
+    value = ()
+    for _ in range(199):
+        value = (value,)
+    assert loads(host_values.dumps(value, "x")) == crossed(value) == value
 
 
 def test_a_zone_that_this_side_lacks_keeps_its_instant():
@@ -119,7 +128,7 @@ NOON = dt.datetime(2026, 1, 2, 12)
     ],
 )
 def test_richer_values_become_plain_ones(value, plain):
-    assert exactly(crossed(value)) == exactly(plain)
+    assert exactly(crossed(value)) == exactly(loads(host_values.dumps(value, "x"))) == exactly(plain)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ class Importer:
             self._adjustments[name](sys.modules[name])
         sys.meta_path.insert(0, self)
 
-    def before_step(self) -> None:
+    def between_steps(self) -> None:
         if self._dspy_spec is None:
             self._dspy_hook.keep_in_place()
 

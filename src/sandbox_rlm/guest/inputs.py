@@ -31,10 +31,7 @@ class Inputs:
     def prepare_next_step(self) -> None:
         """Free the last copies and make the next ones while the model thinks."""
         self._replaced = []
-        try:  # noqa: SIM105
-            self._copy_missing()
-        except MemoryError:
-            pass  # the next step tries again, and can report it
+        self._copy_missing()
 
     def _copy_missing(self) -> None:
         if missing := [name for name in self._originals if name not in self._copies]:

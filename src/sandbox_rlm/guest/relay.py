@@ -85,21 +85,23 @@ class _Relay:
                     sources.remove(fd)
                 elif data:
                     (self._on_printed if fd == self._printed else self._on_worker_data)(data)
-            if self._unsent:
-                with contextlib.suppress(BlockingIOError, BrokenPipeError):
-                    del self._unsent[: os.write(self._to_worker, self._unsent)]
+            self._feed_worker()
+
+    def _feed_worker(self) -> None:
+        if self._unsent:
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                del self._unsent[: os.write(self._to_worker, self._unsent)]
 
     def _on_host_data(self, data: bytes) -> None:
+        self._unsent += data
+        self._feed_worker()  # first, so that it works while we read along
         for line in self._host_lines.feed(data):
             message, _ = decode(line)
-            if isinstance(message, Interrupt):
-                if message.step == self._step:
-                    _signal_group(self._pid, signal.SIGINT)
-                continue
-            if isinstance(message, Execute):
+            if isinstance(message, Interrupt) and message.step == self._step:
+                _signal_group(self._pid, signal.SIGINT)
+            elif isinstance(message, Execute):
                 self._step, self._spoke_at = message.step, time.monotonic()
                 self._live = _LiveOutput() if message.stream else None
-            self._unsent += line + b"\n"
 
     def _on_worker_data(self, data: bytes) -> None:
         for line in self._worker_lines.feed(data):
@@ -111,20 +113,22 @@ class _Relay:
             self._live.batch.write(data)
 
     def _with_output(self, line: bytes) -> bytes:
+        self._end_step()
+        if not self._output:
+            return line + b"\n"
         done, body = decode(line)
         assert isinstance(done, Done)
-        return encode(done._replace(text=self._take_output(then=done.text)), body)
+        if done.text:
+            self._output.end_line()
+            self._output.write(done.text.encode(errors="replace"))
+        return encode(done._replace(text=self._output.take().decode(errors="replace")), body)
 
-    def _take_output(self, then: str = "") -> str:
+    def _end_step(self) -> None:
         # One read empties a pipe. More could go on for ever beside a thread that never stops printing.
         self._on_printed(_read(self._printed) or b"")
         if self._live and self._live.batch:
             self._send(self._live.take())
         self._step = self._live = None
-        if then:
-            self._output.end_line()
-            self._output.write(then.encode(errors="replace"))
-        return self._output.take().decode(errors="replace")
 
     def _report_death(self) -> bool:
         pid, status = os.waitpid(self._pid, os.WNOHANG)
@@ -133,7 +137,8 @@ class _Relay:
             code = os.waitstatus_to_exitcode(status)
             names = {number.value: number.name for number in signal.Signals}
             how = f"exit status {code}" if code >= 0 else f"killed by {names.get(-code, f'signal {-code}')}"
-            self._send(encode(Died(how, self._take_output())))
+            self._end_step()
+            self._send(encode(Died(how, self._output.take().decode(errors="replace"))))
         return bool(pid)
 
     def _speak_up(self) -> float | None:

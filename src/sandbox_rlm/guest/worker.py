@@ -40,11 +40,9 @@ class Worker:
     def serve(self) -> NoReturn:
         self._link.listen(self._answer)
         while True:
-            try:
-                self._inputs.prepare_next_step()
-                step, body = self._link.steps.get()
-            except Exception:
-                continue  # from an alarm that an earlier step left behind
+            with contextlib.suppress(Exception):  # such as MemoryError, which the next step will meet and report
+                self._tidy_up()
+            step, body = self._next_step()
             outcome, text, body = self._run(step, body)
             self._stdio.flush()
             if self._link.is_forked:
@@ -52,11 +50,20 @@ class Worker:
             outputs = self._files.outputs_if_changed() if step.watch_outputs else None
             self._link.send(Done(step.step, outcome, _clipped(text), outputs), body)
 
+    def _next_step(self) -> tuple[Execute, bytes]:
+        while True:
+            with contextlib.suppress(BaseException):  # from an alarm that an earlier step left behind
+                return self._link.steps.get()
+
+    def _tidy_up(self) -> None:
+        """Whatever can be done while the model thinks."""
+        self._stdio.restore()
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        self._importer.between_steps()
+        self._inputs.prepare_next_step()
+
     def _run(self, step: Execute, body: bytes) -> Outcome:
         try:
-            self._stdio.restore()
-            signal.signal(signal.SIGINT, self._on_interrupt)
-            self._importer.before_step()
             self._inputs.assign(self._namespace, step, body)
             self._stubs.begin_step(self._namespace, step)
         except Exception as error:

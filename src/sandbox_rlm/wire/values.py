@@ -18,18 +18,27 @@ TAG = "$sandbox"
 _CONTAINERS = frozenset({list, dict, tuple, set, frozenset})
 _LITERALS = frozenset({float, bool, type(None)})
 CARRIED = _CONTAINERS | _LITERALS | LEAVES.keys()
-_LONG = 2**63
+_LONGEST_PLAIN_INT = 63  # bits
 _WORTH_REMEMBERING = 4096
 
 _has_surrogate = re.compile("[\ud800-\udfff]").search
-_write_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
-def dumps(value: Any, name: str = "the value", limit: int = MAX_MESSAGE, simplify: Simplify = simplify) -> bytes:
+def write_json(packed: Any) -> bytes:
+    return _ENCODER.encode(packed).encode()
+
+
+def dumps(
+    value: Any,
+    name: str = "the value",
+    limit: int = MAX_MESSAGE,
+    simplify: Simplify = simplify,
+    write_json: Callable[[Any], bytes] = write_json,
+) -> bytes:
     """`value` as UTF-8 JSON. Raises `Unsendable`, which calls the value `name`."""
     try:
-        packed = _Packer(limit, simplify).pack(value, 0)
-        encoded = _write_json(packed).encode()
+        encoded = write_json(_Packer(limit, simplify).pack(value, 0))
         if len(encoded) > limit:
             raise TooLarge(limit)
     except Unsendable as refusal:
@@ -106,50 +115,46 @@ class _Packer:
             self._size += value.bit_length() // 4 if kind is int else len(value)
             if self._size > self._limit:
                 raise TooLarge(self._limit)
-        if kind in _LITERALS or (kind is int and -_LONG < value < _LONG) or (kind is str and _is_text(value)):
+        if (
+            kind in _LITERALS
+            or (kind is int and value.bit_length() <= _LONGEST_PLAIN_INT)
+            or (kind is str and _is_text(value))
+        ):
             return value
         self._size += len(TAG)
         return {TAG: kind.__name__, "of": LEAVES[kind].write(value)}
 
     def _container(self, value: Any, depth: int) -> Any:
+        """Nearly all of a large input passes through here, so the common cases make no further call."""
         if depth > MAX_DEPTH:
             raise TooDeep(value)
-        kind = type(value)
-        if kind is list:
-            return self._items(value, depth)
-        if kind is dict and self._has_json_keys(value):
-            items = value.values()
-            packed = self._items(items, depth)
-            return value if packed is items else dict(zip(value, packed, strict=True))
-        packed = self._items(list(chain.from_iterable(value.items()) if kind is dict else value), depth)
-        if kind is not tuple:
-            check_keys(value, self._simplify)
-        return {TAG: kind.__name__, "of": packed}
-
-    def _has_json_keys(self, value: dict[Any, Any]) -> bool:
-        try:
-            keys = "".join(value)
-        except TypeError:
-            return False
-        self._size += len(keys)
-        return TAG not in value and _is_text(keys)
-
-    def _items(self, items: Collection[Any], depth: int) -> Collection[Any]:
-        self._size += 2 * len(items)
-        if self._size > self._limit:
+        kind, items, size = type(value), value, 2 * len(value)
+        is_json = kind is list
+        if kind is dict:
+            try:
+                keys = "".join(value)
+                is_json, size = TAG not in value and (keys.isascii() or _is_text(keys)), size + len(keys)
+            except TypeError:
+                pass
+            items = value.values() if is_json else list(chain.from_iterable(value.items()))
+        if size > self._limit:
             raise TooLarge(self._limit)
         copy = None
         for index, item in enumerate(items):
-            # Nearly all of a large input passes through here, so the common cases make no call.
-            kind = type(item)
-            if kind is str and item.isascii():
-                self._size += len(item)
-            elif not (kind in _LITERALS or (kind is int and -_LONG < item < _LONG)):
+            item_kind = type(item)
+            if item_kind is str and item.isascii():
+                size += len(item)
+            elif not (item_kind in _LITERALS or (item_kind is int and item.bit_length() <= _LONGEST_PLAIN_INT)):
                 packed = self.pack(item, depth)
                 if packed is not item:
                     copy = copy or list(items)
                     copy[index] = packed
-        return copy or items
+        self._size += size
+        if is_json:
+            return value if copy is None else copy if kind is list else dict(zip(value, copy, strict=True))
+        if kind is not tuple:
+            check_keys(value, self._simplify)
+        return {TAG: kind.__name__, "of": copy or list(items)}
 
 
 def _is_text(text: str) -> bool:
