@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 
 .PHONY: demo test lint bench soak
 
-demo: $(VENV)/.has-examples
+demo: $(VENV)/.has-demo
 	$(BIN)/python examples/service_logs.py $(ARGS)
 
 test: $(VENV)/.has-test

@@ -1,12 +1,16 @@
 """Every test runs with both SDKs pointed at loopback stand-ins, unless `--hosted` names a real service."""
 
 import os
+import re
+from types import SimpleNamespace
 
-import dspy
 import hypothesis
 import pytest
+from dspy.utils import DummyLM
 
 from sandbox_rlm import SandboxInterpreter
+from tests import third_party
+from tests.model_server import model_server
 from tests.standins import StandIn
 from tests.support import eventually
 
@@ -40,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def standins(request, tmp_path_factory):
+def standins(request):
     with pytest.MonkeyPatch.context() as environment:
         environment.setenv("SANDBOX_RLM_CACHE", str(request.config.cache.mkdir("archives")))
         environment.delenv("SANDBOX_RLM_BACKEND", raising=False)
@@ -59,8 +63,7 @@ def standins(request, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_sandbox_is_left(standins):
     """Whatever a test does, it must leave no sandbox of ours."""
-    with dspy.context():
-        yield
+    yield
     try:
         for provider in standins.values():
             eventually(lambda p=provider: not [s for s in p.sandboxes() if "sandbox_rlm_start" in s["metadata"]])
@@ -78,7 +81,7 @@ def provider(request, standins):
 def backend(backend_name):
     """What to pass as `backend=`."""
     if backend_name == "third-party":
-        return pytest.importorskip("tests.third_party").make_backend()
+        return third_party.make_backend()
     return backend_name
 
 
@@ -118,3 +121,22 @@ def box(make):
 def repl(make):
     """An interpreter as RLM sets it up: steps give text."""
     return make(output_fields=[{"name": "answer"}])
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A model that writes `server.steps` in turn, and then refuses every request."""
+    server = SimpleNamespace(model="openai/loopback", steps=[])
+
+    def reply(prompt, key):
+        if not server.steps:
+            return 401, "This key has been revoked."
+        thought = dict.fromkeys(re.findall("[`< ](plan|reasoning)(?:[`>]| ##)", prompt), "Go on.")
+        [text] = DummyLM([thought | {"code": f"```python\n{server.steps.pop(0)}\n```"}])("format this")
+        return text
+
+    with model_server(reply) as url:
+        for name in ("OPENAI_API_BASE", "OPENAI_BASE_URL"):
+            monkeypatch.setenv(name, url)
+        monkeypatch.setenv("OPENAI_API_KEY", "not-a-real-key")
+        yield server

@@ -91,8 +91,9 @@ def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):
     for text in (b"one", b"two"):
         error_of(box, f"{WRITE_OUTPUTS}1 / 0", {"files": {"empty": text}})
         assert saved(tmp_path / "out", box)["empty"] == text
+    box("os.remove('outputs/large'); os.remove('outputs/empty')")
     box(
-        f"os.remove('outputs/large'); os.remove('outputs/empty'){WRITE_OUTPUTS}SUBMIT(1)",
+        f"{WRITE_OUTPUTS}SUBMIT(1)",
         {"files": {"empty/now": b"3"}},
     )
     with terminal("died"):

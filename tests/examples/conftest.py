@@ -1,14 +1,10 @@
 """Runs the examples as a user does: in a process of their own, from some other directory."""
 
-import re
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
-from dspy.utils import DummyLM
 
-from tests.model_server import model_server
 from tests.support import PROJECT
 
 
@@ -31,22 +27,3 @@ def example(tmp_path):
         return done.stdout + done.stderr
 
     return run
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """A model that writes `server.steps` in turn, and then refuses every request."""
-    server = SimpleNamespace(model="openai/loopback", steps=[])
-
-    def reply(prompt, key):
-        if not server.steps:
-            return 401, "This key has been revoked."
-        thought = "plan" if re.search("[`<]plan[`>]", prompt) else "reasoning"
-        [text] = DummyLM([{thought: "Go on.", "code": f"```python\n{server.steps.pop(0)}\n```"}])("format this")
-        return text
-
-    with model_server(reply) as url:
-        for name in ("OPENAI_API_BASE", "OPENAI_BASE_URL"):
-            monkeypatch.setenv(name, url)
-        monkeypatch.setenv("OPENAI_API_KEY", "not-a-real-key")
-        yield server
