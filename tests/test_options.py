@@ -1,5 +1,6 @@
 """Options, instructions and factories. No sandbox is started unless a test says so."""
 
+import asyncio
 import copy
 import pickle
 import threading
@@ -48,6 +49,7 @@ def test_it_is_a_dspy_interpreter():
         ({"files": {"a": b"", "./a": b""}}, "twice"),
         ({"files": {"a": 1}}, "host path or bytes"),
         ({"on_output": 1}, "function"),
+        ({"on_output": asyncio.sleep}, "synchronous"),
     ],
 )
 def test_a_bad_option_fails_at_once_however_it_is_given(options, why):
@@ -136,7 +138,12 @@ def test_a_key_is_in_no_pickle_or_repr():
         backend = E2BBackend(api_key=KEY)
 
     factory = SandboxInterpreter.factory(backend=SuperserveBackend(api_key=KEY), env={"TOKEN": "env-value"})
-    for thing in (Subclass, factory, Subclass.backend):
+
+    class TakesKey(E2BInterpreter):
+        def __init__(self, api_key=None):
+            super().__init__(backend=E2BBackend(api_key=api_key))
+
+    for thing in (Subclass, factory, Subclass.backend, TakesKey.factory(api_key=KEY)):
         assert KEY.encode() not in cloudpickle.dumps(thing) and KEY not in repr(thing)
     assert "env-value" not in repr(factory) and KEY not in repr(vars(Subclass.backend))
 
@@ -164,3 +171,14 @@ def test_factories_saved_by_the_first_release_still_load():
     assert repr(e2b().backend) == "E2BBackend(allow_out=['example.com'], cpu_count=2, memory_mb=1024)"
     assert e2b().backend._key() and e2b.execution_instructions == "Mine."
     assert (superserve().backend.snapshot, superserve().execution_timeout) == ("snap", 30)
+
+
+def test_an_option_that_could_no_longer_take_effect_cannot_be_set(interpreters):
+    box = interpreters()
+    box.env = {"A": "1"}
+    assert box("import os; os.environ['A']") == "1"
+    with pytest.raises(AttributeError, match="network cannot change"):
+        box.network = True
+    with pytest.raises(AttributeError):
+        SandboxInterpreter.factory().network = True
+    assert box.network is False

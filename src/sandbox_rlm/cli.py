@@ -16,7 +16,7 @@ from typing import TypeVar
 from . import backends, doctor
 from .backends import Backend, BackendError, Listing, TryAgain
 from .machine import OURS, SESSION_TAG
-from .retry import pauses
+from .machine.retry import pauses
 
 T = TypeVar("T")
 

@@ -1,21 +1,21 @@
 """The three ways to set an option: a class attribute, a constructor keyword and a factory keyword."""
 
-import copy
 import dataclasses
 import difflib
+import functools
 import inspect
 import os
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
-from . import backends
+from . import backends, keys
 from .backends.base import Backend
 from .instructions import instructions_for
 from .options import OPTION_NAMES, OnTimeout, Options, OptionValues, unknown_option
 from .shipping.files import Source
 
 T = TypeVar("T", bound="Configurable")
+_PROPERTIES = (property, functools.cached_property)
 
 
 class _Instructions:
@@ -72,6 +72,8 @@ class Factory(Generic[T]):
     Saved DSPy programs hold a pickle of this, so its import path and its two arguments must not change.
     """
 
+    __slots__ = ("__weakref__", "_interpreter", "_keywords", "execution_instructions")  # so a stray option is an error
+
     def __init__(self, interpreter: type[T], keywords: dict[str, Any]) -> None:
         self._interpreter = interpreter
         self._keywords = {name: _snapshot(value) for name, value in keywords.items()}
@@ -79,23 +81,35 @@ class Factory(Generic[T]):
         own = inspect.signature(interpreter).parameters
         options = _read_options(interpreter, {n: v for n, v in keywords.items() if n in OPTION_NAMES or n not in own})
         written = keywords.get("execution_instructions", inspect.getattr_static(interpreter, "execution_instructions"))
+        if isinstance(written, _PROPERTIES):
+            written = self().execution_instructions
         self.execution_instructions: str = written if isinstance(written, str) else instructions_for(options)
 
     def __call__(self) -> T:
         return self._interpreter(**self._keywords)
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, memo: object = None) -> "Factory[T]":
         """Copies of a program share the callbacks and the backend, as they share their LM."""
-        return copy.copy(self)
+        twin = Factory(self._interpreter, self._keywords)
+        twin.execution_instructions = self.execution_instructions
+        return twin
+
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Factory, (self._interpreter, self._keywords), {"execution_instructions": self.execution_instructions}
+        slots = {"execution_instructions": self.execution_instructions}
+        return Factory, (self._interpreter, self._keywords_without_keys()), (None, slots)
 
     def __repr__(self) -> str:
+        keywords = self._keywords_without_keys()
         # The values in env may be secret, and those in files huge.
-        shown = {name: list(value) if isinstance(value, Mapping) else value for name, value in self._keywords.items()}
-        arguments = ", ".join(f"{name}={_short_repr(value)}" for name, value in shown.items())
-        return f"{self._interpreter.__name__}.factory({arguments})"
+        shown = {name: list(value) if isinstance(value, Mapping) else value for name, value in keywords.items()}
+        arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+        return keys.redact(f"{self._interpreter.__name__}.factory({arguments})")
+
+    def _keywords_without_keys(self) -> dict[str, Any]:
+        """A subclass may take a key as a keyword of its own."""
+        return {name: value for name, value in self._keywords.items() if not name.lower().endswith("api_key")}
 
 
 def _read_options(source: Configurable | type[Configurable], keywords: Mapping[str, Any]) -> Options:
@@ -112,7 +126,7 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
         elif not isinstance(value, str):
             raise TypeError(f"execution_instructions must be a string, not {type(value).__name__}.")
     # A subclass's property has no value until there is an object to read it on.
-    options = Options(**{name: value for name, value in values.items() if not isinstance(value, property)})
+    options = Options(**{name: value for name, value in values.items() if not isinstance(value, _PROPERTIES)})
     if source._only_backend and (options.backend is None or backends.name_of(options.backend) != source._only_backend):
         raise ValueError(f"This class always uses {source._only_backend}. For another backend, use SandboxInterpreter.")
     return options
@@ -121,8 +135,10 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
 def _unbound_if_plain(callback: Any, source: object) -> Any:
     """`on_output = show` in a class body means `show(text)`, although Python makes a method of it."""
     if inspect.ismethod(callback) and callback.__self__ is source:
-        required = [p for p in inspect.signature(callback).parameters.values() if p.default is p.empty]
-        return callback if required else callback.__func__
+        try:
+            inspect.signature(callback).bind("text")
+        except TypeError:
+            return callback.__func__
     return callback
 
 
@@ -133,8 +149,3 @@ def _looks_misspelt(name: str, value: object) -> bool:
 
 def _snapshot(value: Any) -> Any:
     return value.copy() if isinstance(value, (list, dict, set)) else value
-
-
-_reprs = reprlib.Repr()
-_reprs.maxother = _reprs.maxstring = 120
-_short_repr = _reprs.repr

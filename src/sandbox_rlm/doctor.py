@@ -18,8 +18,8 @@ from dspy import CodeExecutionError, CodeInterpreterError
 
 from .backends import Backend, BackendError, Listing, Sandbox, Spec, TryAgain
 from .interpreter import SandboxInterpreter
+from .keys import redact
 from .machine import SESSION_TAG
-from .secrets import redact
 from .wire.limits import MiB
 
 Status = Literal["passed", "failed", "skipped", "n/a"]
@@ -143,7 +143,7 @@ class Examination:
             status, detail = "failed", str(error) if is_explained else f"{type(error).__name__}: {error}"
             advice = _ADVICE.get(name, _REPORT_IT).format(backend=self._backend.name, session=self._box.session_id)
             self._has_ended |= isinstance(error, CodeInterpreterError) and not isinstance(error, CodeExecutionError)
-        return Result(name, status, _without_secrets(detail), round(time.monotonic() - began, 3), advice)
+        return Result(name, status, redact(detail), round(time.monotonic() - began, 3), advice)
 
     def _start(self) -> str:
         self._box.start()
@@ -293,10 +293,6 @@ class _WatchedSandbox:
 def _expect(what: str, actual: object, expected: object) -> None:
     if actual != expected:
         raise _Failed(f"{what} is {actual!r:.100}, and should be {expected!r}.")
-
-
-def _without_secrets(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", redact(text))  # the address of a proxy or an index may hold a password
 
 
 def _without_paths(text: str) -> str:

@@ -5,13 +5,14 @@ No module or class of DSPy's is changed.
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import dspy
 
+from .guest.dspy_internals import BRIDGE, value_rules
 from .values import simplify
-from .wire.foreign import by_our_rules
 
 Tool = Callable[..., Any]
 
@@ -34,6 +35,11 @@ def may_start_sandboxes(tool_name: str) -> bool:
     return tool_name.startswith("__dspy")
 
 
+def waits_on_nested_sandbox(tool_name: str) -> bool:
+    """DSPy's clean-up of a nested interpreter hangs for good if such a call is still waiting on it."""
+    return tool_name == "__dspy_interpreter__"
+
+
 def calls_parent_sandbox(tool: Tool) -> bool:
     """Such calls share one queue of replies with no ids, so two at once would swap answers."""
     return _defined_as(tool) == "_NestedInterpreter._parent_call.<locals>.call"
@@ -41,6 +47,8 @@ def calls_parent_sandbox(tool: Tool) -> bool:
 
 def wrapped_function(tool: Tool) -> Tool | None:
     """The user's function behind one of DSPy's wrappers, which pass every argument on by name."""
+    if isinstance(tool, dspy.Tool):
+        return tool.func
     return getattr(tool, "__wrapped__", None) if _defined_as(tool) else None
 
 
@@ -52,20 +60,18 @@ def keep_value_rules(tools: Mapping[str, Tool]) -> None:
     wire: Any = getattr(_bridge_session(tools), "_values", None)
     if wire is None or "encode" in vars(wire):
         return
-    fields_of = sys.modules["dspy.primitives.sandbox_guest"]._fields_of
-
-    def is_dspys(value: Any) -> bool:
-        is_model = type(value).__module__.startswith("dspy.") and fields_of(value) is not None
-        return is_model or isinstance(value, (dspy.Tool, dspy.SandboxSerializable))
-
-    wire.encode = functools.partial(by_our_rules, encode=wire.encode, is_its_own=is_dspys, simplify=simplify)
+    rules = value_rules(sys.modules[BRIDGE], simplify)
+    wire.encode = functools.partial(rules.encode, wire.encode)
+    wire.decode = functools.partial(rules.decode, wire.decode)
 
 
-def model_keys(tools: Mapping[str, Tool]) -> Iterator[str]:
-    """A model server may quote the key in an error, which `llm_query` would hand to the guest."""
+def model_keys(tools: Mapping[str, Tool], error: BaseException | None = None) -> Iterator[str]:
+    """A model server may quote the key in an error, which a tool would hand to the guest."""
     query = getattr(tools.get("llm_query"), "__closure__", None) or ()
-    nearby = [cell.cell_contents for outer in query for cell in getattr(outer.cell_contents, "__closure__", None) or ()]
-    for lm in (dspy.settings.lm, *nearby):  # RLM keeps its sub_lm in that closure
+    closures = [getattr(cell.cell_contents, "__closure__", None) or () for cell in query]
+    around_sub_lm = [cell.cell_contents for closure in closures for cell in closure]
+    at_fault = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
+    for lm in (dspy.settings.lm, *around_sub_lm, *at_fault):
         if isinstance(lm, dspy.BaseLM) and isinstance(key := lm.kwargs.get("api_key"), str):
             yield key
 

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import keyword
 import os
-import threading
-import weakref
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar, Unpack, cast
 
@@ -13,15 +12,13 @@ from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
 from dspy.utils import callback
 
 from . import backends, dspy_internals
-from .channel import Ended, broken_protocol
 from .configurable import Configurable
 from .dspy_internals import Tool
+from .machine import Ended, broken_protocol
 from .options import OPTION_NAMES, OptionValues
-from .session import Job, Report, Session
+from .session import Job, Report, Session, Step, ToolAborted, run_tool
 from .shipping.files import guest_path
-from .step import Step
-from .tools import ToolAborted, run_tool
-from .wire.limits import MiB
+from .wire.limits import MAX_CODE
 from .wire.lines import ProtocolError
 from .wire.refusal import Unsendable
 from .wire.values import loads
@@ -29,7 +26,7 @@ from .wire.values import loads
 Method = TypeVar("Method", bound=Callable[..., Any])
 with_callbacks = cast("Callable[[Method], Method]", callback.with_callbacks)
 
-_MAX_CODE = 4 * MiB
+_READ_AT_EACH_STEP = frozenset({"execution_timeout", "on_timeout", "on_output", "callbacks"})
 _RESERVED = frozenset({"SUBMIT", "__builtins__"})
 
 
@@ -46,13 +43,12 @@ class SandboxInterpreter(Configurable):
         output_fields: list[dict[str, Any]] | None = None,
         **options: Unpack[OptionValues],
     ) -> None:
+        if not isinstance(tools, Mapping | None):
+            raise TypeError(f"tools must be a dict of names and functions, not {type(tools).__name__}.")
         self.tools = dict(tools or {})
         self.output_fields = output_fields
         self._session = Session(self._configure(options))
-        self._step: Step | None = None
-        self._step_lock = threading.Lock()
-        finalizer = weakref.finalize(self, self._session.close, Ended("It was garbage-collected."), wait=False)
-        finalizer.atexit = False  # loop.py closes what is left at exit, and waits for it
+        self._running: dict[str, Step] = {}  # `setdefault` claims it in one move, which Ctrl-C cannot split
 
     @property
     def session_id(self) -> str:
@@ -71,18 +67,18 @@ class SandboxInterpreter(Configurable):
     @with_callbacks
     def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
         """Assign `variables` afresh and run `code`. docs/errors-and-limits.md lists the results and errors."""
-        if not self._step_lock.acquire(blocking=False):
-            raise CodeInterpreterError("A step is already running. Wait for it, or use one interpreter per thread.")
+        step = self._session.new_step()
         try:
+            if self._running.setdefault("step", step) is not step:
+                raise CodeInterpreterError("A step is already running. Wait for it, or use one interpreter per thread.")
             with self._as_dspy_errors():
                 self._session.raise_if_unusable()
-                self._step = step = self._session.new_step()
                 job = self._check(code, {} if variables is None else variables)
                 self._start_if_needed()
                 return self._result(job, self._session.execute(step, job))
         finally:
-            self._step = None
-            self._step_lock.release()
+            if self._running.get("step") is step:
+                del self._running["step"]
 
     @with_callbacks
     def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -101,8 +97,8 @@ class SandboxInterpreter(Configurable):
 
     def interrupt(self) -> None:
         """From another thread: stop the running step, if there is one, and keep the state."""
-        if step := self._step:
-            step.interrupt("The step was interrupted.")
+        if step := self._running.get("step"):
+            step.interrupt()
 
     def write_file(self, path: str | os.PathLike[str], data: bytes | str) -> None:
         """Write a file, relative to the guest's working directory. Text is written as UTF-8."""
@@ -131,14 +127,17 @@ class SandboxInterpreter(Configurable):
         self.shutdown()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        name = self._aliases.get(name, name)
         if name in OPTION_NAMES and "_session" in vars(self):
+            if name not in _READ_AT_EACH_STEP and self._session.state != "new":
+                raise AttributeError(f"{name} cannot change once the sandbox has started. Make a new interpreter.")
             self._session.options = dataclasses.replace(self._session.options, **{name: value})
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         session = self._session
         backend = session.backend_name or backends.name_of(self.backend)
-        state = session.state if session.state != "ready" or not self._step else "running"
+        state = session.state if session.state != "ready" or not self._running else "running"
         return f"<{type(self).__name__} backend={backend} state={state} sandbox_id={self.sandbox_id}>"
 
     def _start_if_needed(self) -> None:
@@ -147,9 +146,9 @@ class SandboxInterpreter(Configurable):
 
     def _check(self, code: object, variables: object) -> Job:
         """DSPy changes the tools and fields after construction, in a nested call to what a guest sent."""
-        if not isinstance(code, str) or len(code) > _MAX_CODE:
+        if not isinstance(code, str) or len(code) > MAX_CODE:
             raise CodeInterpreterError(
-                f"code must be a string of at most {_MAX_CODE // MiB} MiB. Pass data as variables."
+                f"code must be a string of at most {MAX_CODE:,} characters. Pass data as variables."
             )
         if not isinstance(variables, Mapping):
             raise CodeInterpreterError(f"variables must be a dict, not {type(variables).__name__}.")
@@ -216,6 +215,8 @@ def _check_names(kind: str, names: Iterable[object], taken: Iterable[str]) -> No
     for name in names:
         if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
             raise CodeInterpreterError(f"The {kind} name {name!r:.80} is not a Python identifier. Rename it.")
+        if (read_as := unicodedata.normalize("NFKC", name)) != name:
+            raise CodeInterpreterError(f"Python reads the {kind} name {name!a} as {read_as!a}. Rename it.")
         if name in taken:
             raise CodeInterpreterError(f"The {kind} name {name!r} is taken by a tool or by the REPL. Rename it.")
 

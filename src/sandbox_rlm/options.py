@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -103,6 +104,12 @@ def _on_timeout(name: str, value: Any) -> Any:
     return value
 
 
+def _callback(name: str, value: Any) -> Any:
+    is_plain_function = callable(value) and not inspect.iscoroutinefunction(value)
+    _require(value is None or is_plain_function, name, "a synchronous function that takes a string", value)
+    return value
+
+
 def _flag(name: str, value: Any) -> Any:
     _require(isinstance(value, bool), name, "True or False", value)
     return value
@@ -162,7 +169,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "packages": _packages,
     "files": _files,
     "output_dir": _optional("a path", str, os.PathLike),
-    "on_output": _optional("a function that takes a string", Callable),
+    "on_output": _callback,
     "callbacks": _sequence,
 }
 OPTION_NAMES = frozenset(_CHECKS)

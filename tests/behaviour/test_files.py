@@ -102,20 +102,21 @@ def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):
     assert saved(tmp_path / "out", box) == files | {"empty/now": b"3"}
 
 
-def test_links_and_pipes_in_outputs_are_not_copied(make, tmp_path):
+def test_only_files_of_the_working_directory_are_copied(make, tmp_path):
     box = make(output_dir=tmp_path)
     box(
         "import os; os.symlink('/etc/passwd', 'outputs/link'); os.symlink('/etc', 'outputs/up'); os.mkfifo('outputs/p')"
     )
     box("_ = open('outputs/real', 'w').write('real')")
-    assert saved(tmp_path, box) == {"real": b"real"}
+    box("open('beside', 'w').write('beside'); os.symlink('../beside', 'outputs/near')")
+    assert saved(tmp_path, box) == {"real": b"real", "near": b"beside"}
 
 
 def test_outputs_past_the_limit_are_refused_until_they_are_removed(make, tmp_path):
     box = make(output_dir=tmp_path)
     code = "import os; open('outputs/small', 'w').write('ok'); open('outputs/huge', 'w').truncate(2**30); SUBMIT(1)"
     assert "'outputs/huge' for the user: the limit is 1024 MiB" in error_of(box, code)
-    assert "outputs/huge" in error_of(box, "SUBMIT(1)")
+    assert "call SUBMIT again" in error_of(box, "SUBMIT(1)")
     assert box("os.remove('outputs/huge'); SUBMIT(1)").output == {"output": 1}
     assert saved(tmp_path, box) == {"small": b"ok"}
 

@@ -49,6 +49,8 @@ def test_await_and_asyncio_run_both_work(box):
     assert box("(await twice(1)) + asyncio.run(twice(2))") == 6
     assert "1 / 0" in error_of(box, "await twice(1)\n1 / 0")
     assert box("asyncio.run(twice(5))") == 10
+    box("import decimal; await twice(1); decimal.getcontext().prec = 50")
+    assert box("decimal.getcontext().prec") == 50
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,7 @@ def test_mischief_in_one_step_does_not_reach_the_next(make):
         "sys.stdout = sys.stderr = None",
         "sys.stdout = io.StringIO()",
         "sys.stdout = io.TextIOWrapper(sys.stdout.buffer)",
+        "sys.stdout = os.fdopen(sys.stdout.fileno(), 'w', 1)",
         "sys.stdout.detach()",
         "del sys.stdout",
         "os.close(0); os.close(1); os.close(2)",

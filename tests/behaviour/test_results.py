@@ -28,6 +28,7 @@ def test_a_person_gets_the_value_or_else_the_text(box):
 def test_a_model_gets_the_text_and_then_the_value(repl):
     assert repl("print('seen')\n1 + 1") == "seen\n2"
     assert repl("print('no newline', end='')\n'text'") == "no newline\n'text'"
+    assert repl("display('a', [1])") == "'a'\n[1]"
     assert [repl(code) for code in ("0", "[]", "''", "False", "None")] == ["0", "[]", "''", "False", None]
 
 
@@ -93,7 +94,7 @@ def test_a_wrong_submit_shows_the_right_call(make):
 def test_bad_arguments_are_refused_and_the_state_is_kept(make):
     box = make({"tool": len})
     box("x = 1")
-    for variables in ({"not a name": 1}, {"class": 1}, {"SUBMIT": 1}, {"tool": 1}, {1: 1}, [1]):
+    for variables in ({"not a name": 1}, {"class": 1}, {"\u00b5": 1}, {"SUBMIT": 1}, {"tool": 1}, {1: 1}, [1]):
         with terminal("name|dict"):
             box("x = 2", variables)
     with terminal(r"db\['main'\].*Connection"):

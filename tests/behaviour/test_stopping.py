@@ -74,11 +74,20 @@ def test_interrupt_works_from_another_thread_and_a_late_answer_is_dropped(make):
     assert box("quick(), quick(), x") == ("on time", "on time", 1)
 
 
-def test_ctrl_c_stops_the_step_and_keeps_the_state(make):
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError])
+def test_ctrl_c_or_another_signals_exception_stops_the_step_and_keeps_its_work(make, tmp_path, raised):
+    def handler(*_):
+        raise raised
+
     main = threading.main_thread().ident
-    box = make({"press": lambda: soon(lambda: signal.pthread_kill(main, signal.SIGINT)) and None})
-    with pytest.raises(KeyboardInterrupt):
-        box("x = 1; press()\nwhile True: pass")
+    box = make({"press": lambda: signal.pthread_kill(main, signal.SIGINT)}, output_dir=tmp_path)
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(raised):
+            box("x = 1; open('outputs/work', 'w').close(); press()\nwhile True: pass")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert len(list(tmp_path.glob("*/work"))) == 1
     assert box("x") == 1
 
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 
+import dspy
 import pytest
 from dspy.utils.callback import BaseCallback
 
@@ -29,9 +30,12 @@ def test_every_kind_of_argument_works(make):
         await asyncio.sleep(0)
         return n + 1
 
-    box = make({"anything": anything, "wrapped": keywords_only, "later": later, "largest": max})
+    box = make(
+        {"anything": anything, "wrapped": keywords_only, "later": later, "largest": max, "tool": dspy.Tool(search)}
+    )
     assert box("anything(1, 2, 3, name='n', self=4, first=5)") == (1, (2, 3), "n", {"self": 4, "first": 5})
     assert box("wrapped('q', 3, order='name')") == ["q", 3, "name"]
+    assert box("tool('q', 3)") == ["q", 3, "date"]
     assert box("later(1), largest(1, 2)") == (2, 2)
     assert "TypeError" in error_of(box, "wrapped('q', query='r')")
 
@@ -43,7 +47,10 @@ def test_a_stub_looks_like_its_tool(make):
 
 
 def test_a_secret_default_stays_on_the_host(make):
-    box = make({"fetch": functools.partial(lambda url, api_key: len(api_key), api_key="hunter2hunter2")})
+    def fetch(url, api_key, database="postgres://user:hunter2@host/db"):
+        return len(api_key)
+
+    box = make({"fetch": functools.partial(fetch, api_key="hunter2hunter2")})
     assert "hunter2" not in box("import inspect; str(inspect.signature(fetch))")
     assert box("fetch('u')") == 14
 
@@ -105,6 +112,8 @@ def test_a_tools_error_can_be_caught_by_its_built_in_type(make):
         caught = box(f"try: fail({index})\nexcept {kind} as e: caught = type(e).__name__, str(e)\ncaught")
         assert caught == (type(error).__name__, str(error))
     assert error_of(box, "fail(0)").endswith("ValueError: bad")
+    errors.append(type("Mute", (Exception,), {"__str__": lambda self: self.missing})())
+    assert "Mute" in error_of(box, "fail(-1)")
 
 
 @pytest.mark.parametrize("kind", [asyncio.CancelledError, KeyboardInterrupt, SystemExit])

@@ -11,7 +11,7 @@ import pytest
 
 from sandbox_rlm import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter
 from tests.model_server import model_server
-from tests.support import Scripted, eventually, needs_dspy_35, run_rlm, terminal
+from tests.support import Scripted, error_of, eventually, needs_dspy_35, run_rlm, terminal
 
 DOUBLE = Scripted(n=["SUBMIT(answer=2 * n)"])
 
@@ -150,3 +150,10 @@ def test_a_pool_hands_out_started_sandboxes(factory):
         eventually(lambda: len(made) > 1 and "ready" in repr(made[1]))
     assert result.answer == "from the model" and "ended" in repr(made[0])
     eventually(lambda: "ended" in repr(made[1]))
+
+
+def test_the_key_of_a_tools_own_model_is_removed_from_its_error(interpreters):
+    with model_server(lambda prompt, key: (401, f"Incorrect API key: {key}")) as url:
+        judge = dspy.LM("openai/m", api_base=url, api_key="sk-the-judges-key", cache=False)
+        message = error_of(interpreters({"ask": lambda text: judge(text)}), "ask('?')")
+    assert "Incorrect API key: ***" in message and "judges" not in message

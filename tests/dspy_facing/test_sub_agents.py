@@ -5,6 +5,7 @@ import dataclasses
 import datetime as dt
 import io
 import re
+import threading
 
 import dspy
 import numpy as np
@@ -15,7 +16,7 @@ from dspy.utils.callback import BaseCallback
 
 from sandbox_rlm import SandboxInterpreter
 from tests.model_server import model_server
-from tests.samples import exactly
+from tests.samples import AMBIGUOUS_HOUR, UNCHANGED, exactly
 from tests.support import Scripted, needs_dspy_35, run_rlm, terminal
 
 pytestmark = needs_dspy_35
@@ -68,17 +69,19 @@ def test_predict_chain_of_thought_and_parallel(factory):
 
 def test_react_with_a_tool_defined_in_the_repl(factory):
     def think(prompt):
-        found = re.search(r"product is (\d+)", prompt)
-        call = {"name": "submit", "args": {"answer": found[1]}} if found else {"name": "times", "args": {"by": 6}}
+        has_looked = "Turn 2 of" in prompt
+        call = {"name": "submit", "args": {"answer": "done"}} if has_looked else {"name": "times", "args": {"by": 6}}
         return {"next_thought": "Next.", "tool_calls": dspy.ToolCalls(tool_calls=[call])}
 
     code = """
         import dspy
         def times(by: int) -> str:
-            return 'product ' + f'is {n * by}'
-        SUBMIT(dspy.ReAct('q -> answer', tools=[times, llm_query])(q='?').answer)
+            return f'product is {n * by}'
+        result = dspy.ReAct('q -> answer', tools=[times, llm_query])(q='?')
+        SUBMIT(f'{result.answer}: {result.history}')
     """
-    assert run_rlm("n -> answer", factory, code, lm=Scripted(think), n=7).answer == "42"
+    answer = run_rlm("n -> answer", factory, code, lm=Scripted(think), n=7).answer
+    assert answer.startswith("done: ") and "product is 42" in answer
 
 
 def test_a_nested_rlm_has_its_own_sandbox_and_its_calls_do_not_swap(factory):
@@ -199,7 +202,7 @@ def test_nested_sandboxes_are_limited_and_the_refusal_is_recoverable(provider):
 
 
 def test_a_nested_start_does_not_wait_long_for_its_parents_quota(provider, monkeypatch):
-    monkeypatch.setattr("sandbox_rlm.session.NESTED_QUOTA_SECONDS", 1)
+    monkeypatch.setattr("sandbox_rlm.session.nesting.NESTED_QUOTA_SECONDS", 1)
     provider.set(quota=1)
     factory = SandboxInterpreter.factory(backend=provider.name)
     result = run_rlm("outer -> answer", factory, "dspy.RLM('inner -> answer')(inner=1)", "SUBMIT('went on')", outer=1)
@@ -245,3 +248,33 @@ def test_a_dataframe_and_csv_files_become_a_chart_on_the_host(factory_with, tmp_
     [chart] = (tmp_path / "out").glob("*/chart.png")
     with PIL.Image.open(chart) as image:
         assert (image.format, image.size) == ("PNG", (640, 480))
+
+
+def test_values_and_stubs_are_the_same_after_import_dspy(factory):
+    # RLM prints the answer into its trajectory, which Python refuses for an int of over 4,300 digits.
+    sent = [AMBIGUOUS_HOUR, *(value for value in UNCHANGED if not (isinstance(value, int) and value < 0))]
+
+    def give(which: int = 0) -> list:
+        """Gives values."""
+        return sent
+
+    looks = "import inspect; SUBMIT(give(), [give.__name__, give.__doc__, str(inspect.signature(give))])"
+    result = run_rlm("n -> values: list, looks: list", factory, "import dspy", looks, tools=[give], n=1)
+    assert exactly(result["values"]) == exactly(sent)
+    assert result.looks == ["give", "Gives values.", "(which: int = 0) -> list"]
+
+
+def test_a_stop_leaves_a_sub_agents_model_call_behind(factory):
+    made, answered = [], threading.Event()
+
+    def slow_model(prompt):
+        made[0].interrupt()
+        answered.wait()
+        return "late"
+
+    steps = "dspy.settings.lm('?')", "SUBMIT('went on')"
+    try:
+        result = run_rlm("n -> answer", lambda: made.append(factory()) or made[0], *steps, lm=Scripted(slow_model), n=1)
+    finally:
+        answered.set()
+    assert "interrupted" in result.trajectory[0]["output"]

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 
 import psutil
 import pytest
@@ -38,7 +39,7 @@ def test_the_deadline_holds_against_a_silent_stream(cloud, provider, on_timeout,
 
 
 def test_silence_is_noticed_without_a_deadline(cloud, provider, monkeypatch):
-    monkeypatch.setattr("sandbox_rlm.step.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("sandbox_rlm.session.step.HEARTBEAT_SECONDS", 0.1)
     box = cloud(execution_timeout=None)
     box.start()
     provider.silence_streams()
@@ -47,12 +48,13 @@ def test_silence_is_noticed_without_a_deadline(cloud, provider, monkeypatch):
 
 
 def test_a_quiet_step_is_not_taken_for_silence(interpreters, monkeypatch):
-    monkeypatch.setattr("sandbox_rlm.step._MISSED_HEARTBEATS", 1)
+    monkeypatch.setattr("sandbox_rlm.session.step._MISSED_HEARTBEATS", 1)
     assert interpreters()("import ctypes; ctypes.PyDLL(None).sleep(12)") == 0
 
 
 def test_garbage_collection_deletes_the_sandbox(provider):
     box = SandboxInterpreter({"tool": len}, backend=provider.name)
+    box.tools["leads_back"] = box.on_output = box.__eq__
     assert box("tool('a')") == 1 and len(provider.sandboxes()) == 1
     del box
     gc.collect()
@@ -147,3 +149,75 @@ def test_sessions_leave_no_threads_or_descriptors(backend):
         session()
     # E2B's SDK keeps a few connections for the whole process.
     eventually(lambda: usage()[0] <= threads and usage()[1] <= descriptors + 3 * (backend == "e2b"))
+
+
+def test_an_interpreter_that_failed_is_freed():
+    box = SandboxInterpreter()
+    with terminal("died"):
+        box("import os; os._exit(1)")
+    reference = weakref.ref(box)
+    del box
+    eventually(lambda: gc.collect() is not None and reference() is None)
+
+
+def test_threads_start_no_sandboxes_during_exit(provider):
+    provider.fail("delete", "ok", delay=2)
+    script = """
+        import contextlib, sys, threading, time, sandbox_rlm
+        stepped = threading.Semaphore(0)
+        def work():
+            while True:
+                with contextlib.suppress(RuntimeError), sandbox_rlm.SandboxInterpreter(backend=sys.argv[1]) as box:
+                    stepped.release()
+                    box('import time; time.sleep(60)')
+                time.sleep(0.05)
+        for _ in range(4): threading.Thread(target=work, daemon=True).start()
+        for _ in range(4): stepped.acquire()
+    """
+    run_python(script, provider.name)
+    assert provider.sandboxes() == [] and provider.stats()["created"] == 4
+
+
+def test_a_multiprocessing_child_deletes_its_own_sandbox(provider):
+    script = """
+        import multiprocessing, sys, sandbox_rlm
+        box = None
+        def work():
+            global box
+            box = sandbox_rlm.SandboxInterpreter(backend=sys.argv[1])
+            print(box('1'), flush=True)
+        child = multiprocessing.get_context('fork').Process(target=work)
+        child.start()
+        child.join()
+    """
+    assert run_python(script, provider.name) == "1\n"
+    assert provider.sandboxes() == []
+
+
+def test_ctrl_c_at_any_line_leaves_host_and_guest_in_step():
+    """Raises KeyboardInterrupt at each line of ours in turn. Lines that only clean up after one are spared."""
+    script = """
+        import itertools, linecache, sys, sandbox_rlm
+        from sandbox_rlm.session import step
+        step._REPEAT_SECONDS = 0.02
+        box = sandbox_rlm.SandboxInterpreter()
+        box.start()
+        for target in itertools.count():
+            lines = itertools.count()
+            def trace(frame, event, _):
+                if '/sandbox_rlm/' not in frame.f_code.co_filename: return None
+                text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+                spared = '_running.get' in text or 'del self._running' in text or text.strip().startswith('with ')
+                if event == 'line' and not spared and next(lines) == target: raise KeyboardInterrupt
+                return trace
+            assert box('x', {'x': 'old'}) == 'old'
+            sys.settrace(trace)
+            try: box('x', {'x': 'new'})
+            except KeyboardInterrupt: pass
+            else: break
+            finally: sys.settrace(None)
+            expected = ['old', 'new'][target % 2]
+            assert box('x', {'x': expected}) == expected
+        print(target)
+    """
+    assert int(run_python(script)) > 100

@@ -154,6 +154,8 @@ def test_wrong_paths_fail_before_a_sandbox_is_paid_for(cloud, provider, tmp_path
     (tmp_path / "file").touch()
     with terminal("no file or directory"):
         cloud(files={"a": tmp_path / "missing"}).start()
+    with terminal("has to be a directory"):
+        cloud(files={"a": b"", "a/b": b""}).start()
     with terminal("output_dir"):
         cloud(output_dir=tmp_path / "file" / "below").start()
     assert provider.requests() == []

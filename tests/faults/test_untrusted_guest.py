@@ -39,6 +39,7 @@ def forger(make, calls, tmp_path):
         "raw(line('Answer', id=5, failed=False, pieces=[]))",
         'raw(line(\'Call\', id=5, tool=\'tool\', keywords=[], body=\'[{"$sandbox": "eval", "of": "1"}]\'))',
         "raw(line('Need', id=5, module='dspy', body='{\"python\": \"--help\"}'))",
+        "raw(line('Output', text='x' * 17 * 2**20))",
         "while True: raw(b'x' * 2**20)",
     ],
 )

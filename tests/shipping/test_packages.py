@@ -45,10 +45,9 @@ def test_shipping_happens_once_and_does_not_count_against_the_step(cloud, provid
 
 
 def test_shipping_counts_against_start_timeout(cloud, provider):
-    box = cloud()
-    box.start()
-    box.start_timeout = 1
-    provider.fail("upload", "ok", times=None, delay=3)
+    cloud()("import dspy")  # fills the cache
+    box = cloud(start_timeout=5)
+    provider.fail("upload", "ok", times=None, delay=8)
     with terminal("too long.*start_timeout"):
         box("import dspy")
 

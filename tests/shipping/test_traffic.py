@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sandbox_rlm.shipping import worker
+from sandbox_rlm.machine import command
 from tests.support import run_python
 
 LOGS = "".join(
@@ -53,7 +53,7 @@ def test_a_start_takes_a_create_and_a_run(cloud, provider):
 
 @pytest.mark.parametrize(("as_bytecode", "limit"), [(False, 56 * 1024), (True, 120 * 1024)])
 def test_the_worker_fits_in_a_command_line(as_bytecode, limit):
-    assert len(worker._archive(as_bytecode)) < limit
+    assert len(command._archive(as_bytecode)) < limit
 
 
 MEASURE = """

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox_rlm.channel import Channel
+from sandbox_rlm.machine import Channel
 from sandbox_rlm.wire.clip import Clip
 from sandbox_rlm.wire.lines import LineBuffer, ProtocolError
 from sandbox_rlm.wire.messages import Alive, Answer, Call, Died, Done, Need, Output, Ready, decode, encode
@@ -61,10 +61,11 @@ def damaged_lines(draw):
 
 
 class IdleLoop:
-    def call(self, *args):
-        pass
+    def call(self, function, *args):
+        function(*args)
 
-    stop = call
+    def stop(self):
+        pass
 
 
 @given(st.lists(damaged_lines() | st.binary(), max_size=4), st.data())
@@ -74,12 +75,12 @@ def test_the_hosts_parser_passes_on_only_well_formed_messages(lines, data):
     channel.begin_step(1, b"")
     for chunk in cut(b"".join(lines), data.draw):
         channel.receive(chunk)
-    for message, body in [*channel.events_before_done(), *filter(None, [channel.done])]:
+    for message, body in [*channel.events_before_done(), *filter(None, [channel.result_of(1)])]:
         assert isinstance(message, Call | Need | Output | Done)
         assert decode(encode(message, body)[:-1]) == (message, body)
         if isinstance(message, Call):
             assert {type(message.id), type(message.tool), *map(type, message.keywords)} == {int, str}
-    assert channel.ready.result() == "/inbox"
+    assert channel.inbox == "/inbox"
 
 
 @given(st.binary(max_size=60), st.data())

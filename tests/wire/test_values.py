@@ -4,6 +4,7 @@ import datetime as dt
 import enum
 import io
 import json
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -103,6 +104,21 @@ class Account(pydantic.BaseModel, extra="allow"):
     password: str = pydantic.Field(exclude=True)
 
 
+class Price(pydantic.BaseModel):
+    cents: Annotated[
+        int, pydantic.BeforeValidator(lambda whole: whole * 100), pydantic.PlainSerializer(lambda c: c // 100)
+    ]
+    on: dt.date = dt.date.min
+
+
+class Login(pydantic.BaseModel):
+    token: str
+
+    @pydantic.field_serializer("token")
+    def masked(self, token):
+        return "***"
+
+
 NOON = dt.datetime(2026, 1, 2, 12)
 
 
@@ -112,6 +128,8 @@ NOON = dt.datetime(2026, 1, 2, 12)
         ({Mode.FAST: Mode.FAST, Plain.ONE: {Plain.ONE}}, {"fast": "fast", 1: {1}}),
         ({Mode.FAST: 1}, {"fast": 1}),
         (Account(userName="a", password="b", more=NOON), {"user_name": "a", "more": NOON}),
+        ([Price(cents=2), Login(token="secret")], [{"cents": 2, "on": dt.date.min}, {"token": "***"}]),
+        (np.str_("a\0"), "a\0"),
         (pydantic.RootModel[list[int]]([1]), [1]),
         (collections.defaultdict(list, a=[Key(1)]), {"a": [{"n": 1}]}),
         (

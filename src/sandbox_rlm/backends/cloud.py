@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from ..secrets import ApiKey, redact
+from ..keys import ApiKey, redact
 from .base import BackendError
 
 EVERYWHERE = "0.0.0.0/0"

@@ -1,6 +1,7 @@
 """One step's code, compiled and run as a notebook would."""
 
 import ast
+import contextvars
 import functools
 import types
 from collections.abc import Coroutine
@@ -31,17 +32,29 @@ class Cell:
         """The value of the last expression, if the code ends in one."""
         namespace.pop("__warningregistry__", None)  # it knows line numbers but not steps, and would hide new warnings
         if any(part.co_flags & _CO_COROUTINE for part in self._parts):
-            return _await(self._run_in_loop(namespace))
+            return self._run_awaiting(namespace)
         for part in self._parts:
             value = eval(part, namespace)
         return value
 
-    async def _run_in_loop(self, namespace: dict[str, Any]) -> Any:
-        for part in self._parts:
-            value = eval(part, namespace)
-            if part.co_flags & _CO_COROUTINE:
-                value = await value
-        return value
+    def _run_awaiting(self, namespace: dict[str, Any]) -> Any:
+        async def run() -> Any:
+            try:
+                for part in self._parts:
+                    value = eval(part, namespace)
+                    if part.co_flags & _CO_COROUTINE:
+                        value = await value
+                return value
+            finally:
+                settings.update(contextvars.copy_context())
+
+        # A task has a context of its own, where decimal's and numpy's settings would be left behind.
+        settings: dict[contextvars.ContextVar[Any], Any] = {}
+        try:
+            return _await(run())
+        finally:
+            for variable, value in settings.items():
+                variable.set(value)
 
 
 def _let_submit_through(tree: ast.Module) -> None:

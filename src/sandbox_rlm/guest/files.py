@@ -45,11 +45,13 @@ class Files:
             with contextlib.suppress(OSError), os.scandir(os.path.join(top, folder)) as entries:
                 for entry in entries:
                     with contextlib.suppress(OSError):  # it went while we looked
-                        status = entry.stat(follow_symlinks=False)
-                        if stat.S_ISDIR(status.st_mode):
+                        if entry.is_dir(follow_symlinks=False):
                             pending.append(f"{folder}{entry.name}/")
-                        elif stat.S_ISREG(status.st_mode):
-                            yield folder + entry.name, [status.st_size, status.st_ctime_ns]
+                        elif entry.is_file() and (not entry.is_symlink() or self._holds(entry.path)):
+                            yield folder + entry.name, [entry.stat().st_size, entry.stat().st_ctime_ns]
+
+    def _holds(self, path: str) -> bool:
+        return os.path.realpath(path).startswith(os.path.join(self._root, ""))
 
     def _read_span(self, path: str, offset: int, length: int) -> bytes:
         def without_waiting(path: str, flags: int) -> int:
@@ -57,6 +59,6 @@ class Files:
 
         with open(os.path.join(self._root, path), "rb", opener=without_waiting) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise OSError(errno.EINVAL, "Not a regular file")
+                raise OSError(errno.EINVAL, "Not a regular file", path)
             file.seek(offset)
             return file.read(length)

@@ -10,12 +10,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ..wire import values
+from ..wire import errors, values
 from ..wire.messages import Need
 from . import dspy_internals
 from .inbox import Inbox
 from .link import Link
-from .stubs import Stubs, rebuild_error
+from .stubs import Stubs
 
 
 class Importer:
@@ -82,7 +82,7 @@ class Importer:
             for name, pieces in result:
                 self.install(name, pieces)
         elif module == "dspy" or not PathFinder.find_spec(module):
-            raise rebuild_error(**result)
+            raise errors.rebuild(**result)
         self._unasked = {name: need for name, need in self._unasked.items() if module not in ("dspy", need)}
 
     def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import sys
+from typing import Any
 
 
 class _StaysOpen(io.FileIO):
@@ -18,6 +19,7 @@ class Stdio:
         self._prints = prints
         self._nothing = os.open(os.devnull, os.O_RDONLY)
         self._streams: dict[str, io.TextIOWrapper] = {}
+        self._displaced: list[object] = []
         self.restore()
 
     def restore(self) -> None:
@@ -27,8 +29,16 @@ class Stdio:
                 # Unbuffered, so that prints keep their place among those of subprocesses and C code.
                 raw = _StaysOpen(fd, "w" if fd else "r", closefd=False)
                 self._streams[name] = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-            setattr(sys, name, self._streams[name])
-            setattr(sys, f"__{name}__", self._streams[name])
+            for attribute in (name, f"__{name}__"):
+                if (current := getattr(sys, attribute, None)) is not self._streams[name]:
+                    self._keep_if_it_could_close(current)
+                    setattr(sys, attribute, self._streams[name])
+
+    def _keep_if_it_could_close(self, stream: Any) -> None:
+        """Once collected, a stream that code opened on a standard descriptor would close it."""
+        with contextlib.suppress(Exception):
+            if stream.fileno() <= 2:
+                self._displaced.append(stream)
 
     def flush(self) -> None:
         for name in ("stdout", "stderr"):

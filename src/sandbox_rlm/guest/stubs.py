@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..wire import values
+from ..wire import errors, values
 from ..wire.messages import NO_BODY, Call, Execute
 from ..wire.refusal import TooLarge, Unsendable
 from .inbox import Inbox
@@ -91,20 +91,8 @@ class Stubs:
         answer, body = self._link.ask(lambda id: Call(id, name, list(kwargs)), body)
         result = self._inbox.value(body, answer.pieces)
         if answer.failed:
-            raise rebuild_error(**result)
+            raise errors.rebuild(**result)
         return result
-
-
-def rebuild_error(name: str, base: str, message: str, args: list[Any] | None) -> Exception:
-    """A host exception, catchable as `base`, its nearest built-in class."""
-    builtin = getattr(builtins, base, Exception)
-    if args is not None:
-        try:
-            return typing.cast(Exception, builtin(*args))
-        except TypeError:
-            pass
-    members = {"__module__": "builtins", "__init__": Exception.__init__, "__str__": lambda _: message}
-    return typing.cast(Exception, type(name, (builtin,), members)(message))
 
 
 def _match_fields(fields: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import linecache
 import os
 import traceback
 
+from ..wire.refusal import Unsendable
+
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)), "sandbox_rlm/")  # as source, and as the host's bytecode
 _DSPY_BRIDGE = "dspy/primitives/sandbox_guest.py"
 
@@ -17,7 +19,7 @@ def format_error(error: BaseException) -> str:
         part = pending.pop()
         part.stack[:] = [frame for frame in part.stack if not _is_ours(frame.filename)]
         pending += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
-    return "".join(report.format())
+    return "".join(report.format()).replace(f"{Unsendable.__module__}.", "")
 
 
 def _is_ours(filename: str) -> bool:

@@ -1,5 +1,6 @@
 """The process that runs model code. Steps run one at a time, on its main thread."""
 
+import builtins
 import contextlib
 import os
 import signal
@@ -101,19 +102,27 @@ class Worker:
         try:
             failed, result = False, values.dumps(jobs[request.job](*values.loads(body)))
         except Exception as error:
-            reason = getattr(error, "strerror", None) or repr(error)
-            failed, result = True, values.dumps([getattr(error, "errno", None), reason])
+            number = getattr(error, "errno", None)
+            reason = str(error).removeprefix(f"[Errno {number}] ") if number else repr(error)
+            failed, result = True, values.dumps([number, reason])
         self._link.send(Answer(request.id, failed, []), result)
 
 
 def _new_main_module() -> dict[str, Any]:
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     sys.argv[:] = [""]
+    vars(builtins)["display"] = _display
     sys.path.append(os.getcwd())  # last, so that a file named json.py hides nothing
     with contextlib.suppress(AttributeError):
         sys.set_int_max_str_digits(0)
     warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)  # our reader thread
     return vars(module)
+
+
+def _display(*things: object, **_: object) -> None:
+    """As in a notebook."""
+    for thing in things:
+        print(repr(thing))
 
 
 def _present(value: Any, *, as_text: bool) -> Outcome:

@@ -1,1 +1,1 @@
-"""What goes to and from the guest in bulk, each once: the worker, inputs, files, packages and outputs."""
+"""What goes to and from the guest in bulk, each once: inputs, files, packages and outputs."""

@@ -31,8 +31,12 @@ def guest_path(path: object, *, may_be_root: bool = False) -> str:
 
 def check_sources(files: Mapping[str, Source]) -> None:
     """Find a wrong path before a sandbox is paid for."""
+    folders = {str(folder) for name in files for folder in PurePosixPath(name).parents} | {"."}
     for name, source in files.items():
-        if not isinstance(source, bytes) and not (os.path.isfile(_host(source)) or os.path.isdir(_host(source))):
+        is_file = isinstance(source, bytes) or os.path.isfile(_host(source))
+        if is_file and name in folders:
+            raise ValueError(f"files[{name!r}] is a file, but that path has to be a directory. Give it another name.")
+        if not (isinstance(source, bytes) or is_file or os.path.isdir(_host(source))):
             raise ValueError(
                 f"files[{name!r}]: there is no file or directory at {os.fspath(source)!r:.200} "
                 f"(from {os.getcwd()}). Correct the path, or pass bytes to give the contents themselves."
@@ -55,13 +59,10 @@ def send(files: Mapping[str, Source], machine: Machine, until: float, folders: S
     machine.ask("unpack", parcel.finish(), until=until)
 
 
-def read(path: str, machine: Machine, patience: float) -> bytes:
-    contents = io.BytesIO()
+def read(path: str, machine: Machine) -> bytes:
+    contents, until = io.BytesIO(), machine.deadline()
     while True:
-        try:
-            [data] = read_spans([(path, contents.tell(), PIECE)], machine, patience)
-        except OSError as error:
-            raise OSError(error.errno, f"{error.strerror or error} in the sandbox", path) from None
+        [data] = read_spans([(path, contents.tell(), PIECE)], machine, until)
         contents.write(data)
         if contents.tell() > MAX_OUTPUT_BYTES:
             raise OSError(errno.EFBIG, f"read_file reads at most {MAX_OUTPUT_BYTES // MiB} MiB. Split the file", path)
@@ -69,9 +70,9 @@ def read(path: str, machine: Machine, patience: float) -> bytes:
             return contents.getvalue()
 
 
-def read_spans(spans: list[Span], machine: Machine, patience: float) -> list[bytes]:
+def read_spans(spans: list[Span], machine: Machine, until: float) -> list[bytes]:
     """The host asks for a piece at a time, so a large file never holds up the channel."""
-    parts = machine.ask("read", spans, until=time.monotonic() + patience)
+    parts = machine.ask("read", spans, until=until)
     if type(parts) is not list or len(parts) != len(spans):
         raise ProtocolError("a malformed file")
     if any(type(part) is not bytes or len(part) > length for part, (_, _, length) in zip(parts, spans, strict=True)):

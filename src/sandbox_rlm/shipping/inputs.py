@@ -11,7 +11,9 @@ from ..wire.leaves import LEAVES
 from ..wire.limits import MAX_INPUTS
 from ..wire.refusal import TooLarge, Unsendable
 
-Fingerprint = tuple[type, Any]
+Fingerprint = tuple[int, Any]  # the length of a value's pickle, and something to compare
+
+_LONGEST_PICKLE = 8 * MAX_INPUTS  # it can be several times as long as the JSON
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,17 @@ class Inputs:
         self._sent = Changes({}, {}, {})
 
     def changes(self, variables: Mapping[str, Any]) -> Changes:
-        changes = Changes({}, {}, {})
+        changes, sent = Changes({}, {}, {}), self._sent
         for name, value in variables.items():
-            fingerprint = _fingerprint(value) if name in self._sent.fingerprints else None
-            if fingerprint and fingerprint == self._sent.fingerprints[name]:
-                changes.sizes[name] = self._sent.sizes[name]
+            known = sent.fingerprints.get(name)
+            # One that has grown has changed, so it goes straight to the encoder, which refuses quickly.
+            fingerprint = known and _fingerprint(value, longest=known[0])
+            if fingerprint and fingerprint == known:
+                changes.sizes[name] = sent.sizes[name]
             else:
                 encoded = changes.encoded[name] = values.dumps(value, name)
                 changes.sizes[name] = len(encoded)
-            changes.fingerprints[name] = fingerprint or _fingerprint(value) or (object, object())
+            changes.fingerprints[name] = fingerprint or _fingerprint(value, _LONGEST_PICKLE) or (0, object())
             if sum(changes.sizes.values()) > MAX_INPUTS:
                 raise TooLarge(MAX_INPUTS, name)
         return changes
@@ -48,28 +52,32 @@ class Inputs:
     def commit(self, changes: Changes) -> None:
         self._sent = changes
 
+    def forget(self) -> None:
+        self._sent = Changes({}, {}, {})
 
-def _fingerprint(value: Any) -> Fingerprint | None:
-    """Equal only for values that would arrive the same. None for one that is too odd to say."""
+
+def _fingerprint(value: Any, longest: int) -> Fingerprint | None:
+    """Equal only for values that would arrive the same. None for one that is too long or too odd to say."""
     if type(value) in (str, bytes):
-        return type(value), value  # it cannot change, and comparing an object with itself takes no time
-    digest = _Digest()
+        return 0, (type(value), value)  # it cannot change, and comparing an object with itself takes no time
+    digest = _Digest(longest)
     try:
         _Fingerprinter(digest).dump(value)
     except (Unsendable, ValueError, RecursionError):
         return None
-    return pickle.Pickler, digest.hash.digest()
+    return digest.length, digest.hash.digest()
 
 
 class _Digest:
-    def __init__(self) -> None:
+    def __init__(self, longest: int) -> None:
         self.hash = hashlib.sha256()
-        self._room = 4 * MAX_INPUTS  # pickle takes 9 bytes for the float that JSON writes in 3
+        self.length = 0
+        self._longest = longest
 
     def write(self, data: bytes) -> None:
-        self._room -= len(data)
-        if self._room < 0:
-            raise TooLarge(MAX_INPUTS)
+        self.length += len(data)
+        if self.length > self._longest:
+            raise TooLarge(self._longest)
         self.hash.update(data)
 
 

@@ -28,25 +28,23 @@ class Outputs:
         self._unsaved: dict[str, list[int]] = {}
         self._saved: dict[str, list[int]] = {}  # size and version; what the guest later deletes stays
 
-    def note(self, listing: dict[str, list[int]] | None) -> None:
-        if listing is None:
-            return
-        if len(listing) > MAX_OUTPUT_FILES + 1 or any(len(about) != 2 or about[0] < 0 for about in listing.values()):
-            raise ProtocolError("a malformed listing of outputs/")
-        self._unsaved = {name: about for name, about in listing.items() if self._saved.get(name) != about}
-
-    def fetch(self, machine: Machine, patience: float) -> str | None:
+    def fetch(self, listing: dict[str, list[int]] | None, machine: Machine) -> str | None:
         """Save what is new. Whatever could not be saved is reported after every step until the model deals with it."""
+        if listing is not None:
+            if len(listing) > MAX_OUTPUT_FILES + 1 or any(len(each) != 2 or each[0] < 0 for each in listing.values()):
+                raise ProtocolError("a malformed listing of outputs/")
+            self._unsaved = {name: about for name, about in listing.items() if self._saved.get(name) != about}
         if not self._unsaved:
             return None
         problems: dict[str, str] = {}
+        until = machine.deadline()
         for batch in _batches({name: self._unsaved[name][0] for name in self._admit(problems)}):
             try:
-                self._save(batch, machine, patience)
+                self._save(batch, machine, until)
             except OSError:
                 for name in batch:  # find the one at fault
                     try:
-                        self._save({name: batch[name]}, machine, patience)
+                        self._save({name: batch[name]}, machine, until)
                     except OSError as error:
                         problems[name] = error.strerror or str(error)
         if not problems:
@@ -70,20 +68,20 @@ class Outputs:
                 sizes[name], total = size, total + growth
                 yield name
 
-    def _save(self, batch: dict[str, int], machine: Machine, patience: float) -> None:
+    def _save(self, batch: dict[str, int], machine: Machine, until: float) -> None:
         """A batch is many small files or one large one. A file takes its name only when it is whole."""
         if not self._directory.exists():
             self._directory.mkdir(parents=True)
             logger.info("Saving the sandbox's outputs in %s", self._directory)
         spans: list[Span] = [(f"outputs/{name}", 0, min(size, PIECE)) for name, size in batch.items()]
-        for (name, size), first in zip(batch.items(), read_spans(spans, machine, patience), strict=True):
+        for (name, size), first in zip(batch.items(), read_spans(spans, machine, until), strict=True):
             partial = self._directory / f".partial-{uuid.uuid4().hex}"
             try:
                 with partial.open("wb") as file:
                     file.write(first)
                     for offset in range(PIECE, size, PIECE):
                         span = f"outputs/{name}", offset, min(size - offset, PIECE)
-                        file.write(read_spans([span], machine, patience)[0])
+                        file.write(read_spans([span], machine, until)[0])
                 partial.replace(self._make_way_for(name))
             finally:
                 partial.unlink(missing_ok=True)

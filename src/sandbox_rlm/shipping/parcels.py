@@ -5,10 +5,9 @@ import time
 import uuid
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import Future
 
 from ..log import logger
-from ..machine import Machine
+from ..machine import Machine, Pending
 from ..wire.limits import KiB, MiB
 from ..wire.messages import NO_BODY
 
@@ -18,19 +17,14 @@ _UPLOADS_AT_ONCE = 3
 _QUIET_SECONDS = 2
 
 
-class Courier:
-    def __init__(self, machine: Machine, patience: float) -> None:
-        self._machine = machine
-        self._patience = patience
-
-    def wrap(self, chunks: Sequence[bytes]) -> tuple[bytes, list[str]]:
-        """A message's body and pieces: the data itself if it is small, or else the names it was uploaded under."""
-        if sum(map(len, chunks)) <= _LARGEST_INLINE:
-            return b"".join(chunks), []
-        parcel = Parcel(self._machine, "data", time.monotonic() + self._patience)
-        for chunk in chunks:
-            parcel.write(chunk)
-        return NO_BODY, parcel.finish()
+def wrap(chunks: Sequence[bytes], machine: Machine) -> tuple[bytes, list[str]]:
+    """A message's body and pieces: the data itself if it is small, or else the names it was uploaded under."""
+    if sum(map(len, chunks)) <= _LARGEST_INLINE:
+        return b"".join(chunks), []
+    parcel = Parcel(machine, "data", machine.deadline())
+    for chunk in chunks:
+        parcel.write(chunk)
+    return NO_BODY, parcel.finish()
 
 
 class Parcel:
@@ -43,7 +37,7 @@ class Parcel:
         self._buffer = bytearray()
         self._written = 0
         self._names: list[str] = []
-        self._uploads: collections.deque[Future[None]] = collections.deque()
+        self._uploads: collections.deque[Pending[None]] = collections.deque()
         self._speak_at = time.monotonic() + _QUIET_SECONDS
 
     def tell(self) -> int:
@@ -76,7 +70,7 @@ class Parcel:
 
     def _wait_until_only(self, remaining: int) -> None:
         while len(self._uploads) > remaining:
-            self._machine.finishes_by(self._uploads[0], min(self._speak_at, self._until))
+            self._machine.channel.finishes_by(self._uploads[0], min(self._speak_at, self._until))
             if time.monotonic() >= self._speak_at:
                 logger.warning("Uploading %s to the sandbox: %.1f MiB so far", self._what, self._written / MiB)
                 self._speak_at = time.monotonic() + 5 * _QUIET_SECONDS

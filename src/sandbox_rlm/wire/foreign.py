@@ -1,23 +1,38 @@
-"""Holds another library's encoder to our value rules."""
+"""Holds another library's codec to our value rules. Its methods must come back through ours for each part."""
 
+import datetime as dt
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from .plain import is_a
 from .refusal import Unsendable
-from .values import CARRIED, Simplify, check_keys
+from .values import CARRIED, Simplify, check_keys, dumps, loads
+
+_OURS = "sandbox_rlm"
 
 
-def by_our_rules(
-    value: Any, encode: Callable[[Any], Any], is_its_own: Callable[[Any], bool], simplify: Simplify
-) -> Any:
-    """`encode(value)`, with `value` first made plain or refused. `encode` must come back here for each part."""
-    plain = value
-    try:
-        while type(plain) not in CARRIED and not is_its_own(plain):
-            plain = simplify(plain)
-        if type(plain) in (dict, set, frozenset):
-            check_keys(plain, simplify)
-        return encode(plain)
-    except Unsendable as refusal:
-        refusal.inside(value, plain)
-        raise
+class Rules(NamedTuple):
+    tag: str  # the key that marks its tagged objects
+    is_its_own: Callable[[Any], bool]
+    simplify: Simplify
+
+    def encode(self, their_encode: Callable[[Any], Any], value: Any) -> Any:
+        plain = value
+        try:
+            while type(plain) not in CARRIED and not self.is_its_own(plain):
+                plain = self.simplify(plain)
+            if type(plain) in (dict, set, frozenset):
+                check_keys(plain, self.simplify)
+            return {self.tag: _OURS, "json": dumps(plain).decode()} if _would_change(plain) else their_encode(plain)
+        except Unsendable as refusal:
+            refusal.inside(value, plain)
+            raise
+
+    def decode(self, their_decode: Callable[[Any], Any], data: Any) -> Any:
+        return loads(data["json"]) if type(data) is dict and data.get(self.tag) == _OURS else their_decode(data)
+
+
+def _would_change(value: Any) -> bool:
+    if isinstance(value, (dt.datetime, dt.time)):
+        return bool(value.fold) or is_a(value.tzinfo, "zoneinfo", "ZoneInfo")
+    return type(value) is bytearray

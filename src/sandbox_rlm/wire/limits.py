@@ -5,7 +5,9 @@ MiB = 1024 * KiB
 
 MAX_INPUTS = 256 * MiB
 MAX_MESSAGE = 64 * MiB
-MAX_LINE = MAX_MESSAGE + 16 * MiB  # a value, beside printed output and a listing of outputs/
+MAX_FIELDS = 16 * MiB  # from the guest: room for printed output and a listing of outputs/
+MAX_LINE = MAX_FIELDS + MAX_MESSAGE
+MAX_CODE = 4 * MiB
 MAX_DEPTH = 200
 MAX_PRINTED = 1 * MiB
 MAX_CALLS_AT_ONCE = 32

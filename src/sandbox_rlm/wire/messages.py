@@ -90,9 +90,7 @@ class Died(NamedTuple):
     text: str
 
 
-ToGuest = Execute | Interrupt | Request | Answer
-ToHost = Ready | Call | Need | Output | Alive | Done | Died | Answer
-Message = ToGuest | ToHost
+Message = Execute | Interrupt | Request | Answer | Ready | Call | Need | Output | Alive | Done | Died
 
 
 def encode(message: Message, body: bytes = NO_BODY) -> bytes:
@@ -105,9 +103,9 @@ def opening(kind: type) -> bytes:
     return b'[{"type":"%b"' % kind.__name__.encode()
 
 
-def decode(line: bytes) -> tuple[Message, bytes]:
+def decode(line: bytes, longest_fields: int | None = None) -> tuple[Message, bytes]:
     """A line's message, with the type of every field checked, and its unread body."""
-    tab = line.find(b",\t")
+    tab = line.find(b",\t", 0, longest_fields)
     try:
         if tab < 0 or not line.startswith(b"[") or not line.endswith(b"]"):
             raise ValueError

@@ -1,6 +1,7 @@
 """Reduces models, enums, arrays and subclasses to the types that the wire carries. It imports no library to do so."""
 
 import datetime as dt
+import functools
 import sys
 from enum import Enum
 from typing import Any
@@ -23,6 +24,7 @@ _BASES: dict[type, Any] = {
     dt.time: lambda value: dt.datetime.combine(dt.date.min, value).timetz(),
     dt.timedelta: lambda value: dt.timedelta(value.days, value.seconds, value.microseconds),
 }
+_ARRAYS = [("pandas", "Index"), ("pandas.api.extensions", "ExtensionArray"), ("array", "array")]
 _TOO_FINE = "Python's dates and times cannot hold it exactly. Round it to microseconds, or convert it to a string."
 
 
@@ -30,15 +32,13 @@ def simplify(value: Any) -> Any:
     """`value` one step plainer; what it contains is left alone. Nothing is consumed or turned into a repr."""
     if isinstance(value, Enum):
         return value.value
-    if is_a(value, "numpy", "ndarray", "generic"):
+    if is_a(value, "numpy", "ndarray", "generic") and not isinstance(value, (str, bytes)):
         return _from_numpy(value)
     if _is_pandas_missing(value):
         return None
     if is_a(value, "pandas", "Timestamp", "Timedelta") and _has_nanoseconds(value):
         raise Unsendable(value, f"it is a {type(value).__name__} with nanoseconds. {_TOO_FINE}")
-    if is_a(value, "pandas", "Index") or is_a(value, "pandas.api.extensions", "ExtensionArray"):
-        return value.tolist()
-    if is_a(value, "array", "array"):
+    if any(is_a(value, *array) for array in _ARRAYS):
         return value.tolist()
     if hasattr(type(value), "__pydantic_fields_set__") or hasattr(type(value), "__dataclass_fields__"):
         return _fields(value)
@@ -91,7 +91,9 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _fields(value: Any) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
+    if _has_own_serializer(kind):  # it may hide a secret, or undo what a validator does
+        return kind.__pydantic_serializer__.to_python(value, by_alias=False, round_trip=True, warnings=False)
     if getattr(kind, "__pydantic_root_model__", False):
         return value.root
     declared = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", {})
@@ -105,6 +107,22 @@ def _fields(value: Any) -> Any:
         if getattr(declared.get(name), "exclude", None) is not True and hasattr(value, name)
     }
     return fields | (getattr(value, "__pydantic_extra__", None) or {})
+
+
+@functools.lru_cache(maxsize=256)
+def _has_own_serializer(kind: type) -> bool:
+    """Whether its author wrote one. Without one the attributes are used, since a dump cuts subclasses short."""
+    pending, seen = [vars(kind).get("__pydantic_core_schema__")], set()
+    while pending:
+        node: Any = pending.pop()
+        if type(node) in (dict, list) and id(node) not in seen:
+            seen.add(id(node))
+            if type(node) is dict and type(serializer := node.get("serialization")) is dict:
+                function = getattr(function := serializer.get("function"), "func", function)
+                if function and not getattr(function, "__module__", "").startswith(("pydantic.", "dspy.")):
+                    return True
+            pending += [item for key, item in node.items() if key != "metadata"] if type(node) is dict else node
+    return False
 
 
 def _advice(value: object) -> str:

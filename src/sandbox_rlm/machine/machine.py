@@ -3,22 +3,21 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
-import threading
 import time
 import uuid
-from concurrent import futures
 from typing import Any, TypeVar
 
-from .backends.base import Backend, BackendError, Sandbox, SandboxGone, Spec, Throttled, TryAgain
-from .channel import Channel, Ended
+from ..backends.base import Backend, BackendError, Sandbox, SandboxGone, Spec, Throttled, TryAgain
+from ..log import logger
+from ..wire import values
+from ..wire.lines import ProtocolError
+from . import command
+from .channel import Channel, Ended, Pending
 from .lease import Lease
-from .log import logger
 from .loop import Loop, until_one_ends
 from .retry import pauses, retrying
-from .shipping import worker
-from .wire import values
-from .wire.lines import ProtocolError
 
 T = TypeVar("T")
 
@@ -32,40 +31,41 @@ _PROBE_SECONDS = 3
 
 
 class Machine:
-    def __init__(self, backend: Backend, spec: Spec, lease_seconds: float, deadline: float, quota_until: float) -> None:
+    def __init__(self, backend: Backend, spec: Spec, lease_seconds: float, patience: float, quota_wait: float) -> None:
+        """The start and each later transfer may take `patience` seconds, and the wait for a sandbox `quota_wait`."""
         self.sandbox: Sandbox | None = None
         self._loop = Loop(self._live, self._unwind, self._delete_what_is_left)
         self.channel = Channel(self._loop)
         self.lease = Lease(lease_seconds, self._loop)
         self._backend = backend
         self._spec = dataclasses.replace(spec, tags={**spec.tags, **OURS, _START_TAG: uuid.uuid4().hex})
-        self._deadline, self._quota_until = deadline, quota_until
+        self._patience = patience
+        self.start_deadline = self.deadline()
+        self._quota_until = min(self.start_deadline, time.monotonic() + quota_wait)
+        self._started: Pending[None] = Pending()
         self._creating: asyncio.Task[Sandbox] | None = None
         self._may_have_strays = False
         self._is_deleted = False
-        self._started: futures.Future[None] = futures.Future()
+        self._deleted_by: float | None = None
+
+    def deadline(self) -> float:
+        """For a transfer that begins now."""
+        return time.monotonic() + self._patience
 
     def start(self) -> None:
         self._loop.start()
         # Retries stop at the deadline by themselves, and can say more than a time-out can.
-        self.wait(self._started, self._deadline + 0.5, "start the sandbox")
+        self.wait(self._started, self.start_deadline + 0.5, "start the sandbox")
 
-    def close(self, reason: Ended, *, wait: bool = True) -> None:
-        """Deletion goes on in the background if it is slow, and the process waits for it at exit."""
-        self.channel.end(reason)
-        if wait:
-            self._loop.join(_DELETE_PATIENCE if self.sandbox else _PROBE_SECONDS)
+    def wait_until_deleted(self) -> None:
+        """Once the channel has ended. A slow deletion goes on in the background, and the process waits at exit."""
+        self._deleted_by = self._deleted_by or time.monotonic() + (_DELETE_PATIENCE if self.sandbox else _PROBE_SECONDS)
+        self._loop.join(max(self._deleted_by - time.monotonic(), 0))
 
-    def finishes_by(self, future: futures.Future[Any], until: float) -> bool:
-        timeout = min(max(until - time.monotonic(), 0), threading.TIMEOUT_MAX)
-        futures.wait([future, self.channel.ended], timeout, futures.FIRST_COMPLETED)
-        self.channel.raise_if_ended()
-        return future.done()
-
-    def wait(self, future: futures.Future[T], until: float, goal: str) -> T:
-        if not self.finishes_by(future, until):
+    def wait(self, pending: Pending[T], until: float, goal: str) -> T:
+        if not self.channel.finishes_by(pending, until):
             raise Ended(f"It took too long to {goal}. Try again, or raise start_timeout.")
-        return future.result()
+        return pending.results[0]
 
     def ask(self, job: str, *args: Any, until: float) -> Any:
         """Have the worker do a job. Its failure is an `OSError`, since most jobs are about files."""
@@ -79,16 +79,19 @@ class Machine:
                 return result
         raise ProtocolError("a malformed error")
 
-    def upload(self, name: str, data: bytes, until: float) -> futures.Future[None]:
-        async def upload(sandbox: Sandbox) -> None:
-            path = f"{self.channel.ready.result()}/{name}"
+    def upload(self, name: str, data: bytes, until: float) -> Pending[None]:
+        sandbox, uploaded = self.sandbox, Pending[None]()
+        assert sandbox
+
+        async def upload() -> None:
             try:
-                await retrying(lambda: sandbox.upload(path, data), "upload to the sandbox", until)
+                await retrying(lambda: sandbox.upload(f"{self.channel.inbox}/{name}", data), "upload a file", until)
+                uploaded.finish(None)
             except Exception as error:
                 self.channel.end(await self._explain(error))
 
-        assert self.sandbox
-        return self._loop.submit(upload(self.sandbox))
+        self._loop.spawn(upload)
+        return uploaded
 
     async def _live(self) -> None:
         try:
@@ -96,8 +99,6 @@ class Machine:
             await until_one_ends(self._run_worker(sandbox), *([] if sandbox.is_local else [self.lease.keep(sandbox)]))
         except Exception as error:
             self.channel.end(await self._explain(error))
-        finally:
-            self.channel.end(Ended("The process is exiting."))
 
     async def _create(self) -> Sandbox:
         async def create() -> Sandbox:
@@ -118,14 +119,16 @@ class Machine:
         return await asyncio.shield(self._creating)
 
     async def _run_worker(self, sandbox: Sandbox) -> None:
-        channel = self.channel
-        arguments = worker.arguments(sandbox)
-        await retrying(
-            lambda: sandbox.run(arguments, channel.receive, channel.receive_noise), "start the worker", self._deadline
-        )
-        channel.ready.add_done_callback(lambda _: self._started.set_result(None))
-        how = await until_one_ends(sandbox.wait(), channel.write_forever(sandbox.send))
-        if channel.ready.done():
+        async def talk() -> None:
+            await channel.ready.wait()
+            self._started.finish(None)
+            await channel.write_forever(sandbox.send)
+
+        channel, arguments = self.channel, command.arguments(sandbox)
+        run = functools.partial(sandbox.run, arguments, channel.receive, channel.receive_noise)
+        await retrying(run, "start the worker", self.start_deadline)
+        how = await until_one_ends(sandbox.wait(), talk())
+        if channel.inbox:
             ended = f"The worker's process ended ({how}).{channel.last_words()}"
             raise Ended(ended) if sandbox.is_local else TryAgain(ended)
         hint = "" if sandbox.is_local else " It needs a template with Python 3.10 or later on its PATH as python3."
@@ -144,6 +147,7 @@ class Machine:
         return reason
 
     async def _unwind(self) -> None:
+        self.channel.end(Ended("The process is exiting."))  # the only other reason for the loop to stop
         if self._creating:
             await asyncio.gather(self._creating, return_exceptions=True)
         if self.sandbox:

@@ -6,9 +6,9 @@ import math
 import time
 from collections.abc import Iterator
 
-from .backends.base import BackendError, Sandbox, SandboxGone
+from ..backends.base import BackendError, Sandbox, SandboxGone
+from ..log import logger
 from .channel import Ended
-from .log import logger
 from .loop import Loop
 
 
@@ -22,7 +22,7 @@ class Lease:
     def __init__(self, seconds: float, loop: Loop) -> None:
         self._seconds = seconds
         self._loop = loop
-        self._holders: list[None] = []  # a counter that threads can share
+        self._holders: set[object] = set()
         self._began = self._released = time.monotonic()
         self._granted_until = math.inf
         self._look_now = asyncio.Event()
@@ -35,14 +35,15 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        self._holders.append(None)
-        if self._granted_until - time.monotonic() < self._seconds / 2:
-            self._loop.call(self._look_now.set)
+        holder = object()
         try:
+            self._holders.add(holder)
+            if self._granted_until - time.monotonic() < self._seconds / 2:
+                self._loop.call(self._look_now.set)
             yield
         finally:
             self._released = time.monotonic()
-            self._holders.pop()
+            self._holders.discard(holder)
 
     async def keep(self, sandbox: Sandbox) -> None:
         while (owed := self._owed()) > 0:

@@ -1,10 +1,11 @@
 """Sandboxes that model code starts from inside another. Each is billed, so they are counted and never outlive it."""
 
 import contextvars
+import math
 import threading
 from collections.abc import Callable
 
-from .channel import Ended
+from ..machine import Ended
 
 MAX_NESTED = 8
 NESTED_QUOTA_SECONDS = 30
@@ -23,8 +24,9 @@ class Nest:
         self._has_left = False
 
     @property
-    def is_nested(self) -> bool:
-        return self._parent is not None
+    def longest_quota_wait(self) -> float:
+        """The quota that a nested sandbox waits for may be held by its own parents."""
+        return NESTED_QUOTA_SECONDS if self._parent else math.inf
 
     def adopt_from_this_context(self) -> None:
         _parent.set(self)

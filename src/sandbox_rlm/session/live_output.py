@@ -4,9 +4,9 @@ import contextvars
 import threading
 from collections.abc import Callable
 
-from .log import logger
-from .wire.clip import Clip
-from .wire.limits import MAX_PRINTED
+from ..log import logger
+from ..wire.clip import Clip
+from ..wire.limits import MAX_PRINTED
 
 _CATCH_UP_SECONDS = 0.5
 

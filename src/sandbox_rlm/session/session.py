@@ -5,30 +5,28 @@ import itertools
 import math
 import os
 import threading
-import time
 import uuid
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import backends, dspy_internals, signatures
-from .backends.base import Spec
-from .channel import Ended, Event
-from .dspy_internals import Tool
-from .lease import Expired
+from .. import backends, dspy_internals
+from ..backends.base import Spec
+from ..dspy_internals import Tool
+from ..log import logger
+from ..machine import SESSION_TAG, Ended, Event, Expired, Machine
+from ..options import Options
+from ..shipping import files, parcels
+from ..shipping.inputs import Changes, Inputs
+from ..shipping.outputs import Outputs
+from ..shipping.packages import Packages
+from ..wire.messages import NO_BODY, Call, Done, Execute, Need, encode
+from . import signatures
 from .live_output import LiveOutput
-from .log import logger
-from .machine import SESSION_TAG, Machine
-from .nesting import NESTED_QUOTA_SECONDS, Nest
-from .options import Options
-from .shipping import files
-from .shipping.inputs import Changes, Inputs
-from .shipping.outputs import Outputs
-from .shipping.packages import Packages
-from .shipping.parcels import Courier
+from .nesting import Nest
 from .step import Step
 from .tools import Invoke, ToolServer
-from .wire.messages import NO_BODY, Call, Done, Execute, Need, encode
 
 
 @dataclass(frozen=True)
@@ -49,29 +47,37 @@ class Report:
     trouble: str | None  # why the step counts as failed, whatever its own outcome
 
 
-@dataclass(frozen=True)
 class _Running:
-    machine: Machine
-    courier: Courier
-    tools: ToolServer
-    packages: Packages
+    """A machine, and what lives as long as it does."""
+
+    def __init__(self, machine: Machine, options: Options, nest: Nest) -> None:
+        self.machine = machine
+        self.tools = ToolServer(machine, nest)
+        self.packages = Packages(options.packages, machine)
+        # The finalizer holds the channel alone. Tools and callbacks may well lead back to the interpreter.
+        self._finalizer = weakref.finalize(self, machine.channel.end, Ended("It was garbage-collected."))
+        self._finalizer.atexit = False  # at exit, the loop's own handler also waits for the deletion
+
+    def close(self, reason: Ended) -> None:
+        self.machine.channel.end(reason)
+        self._finalizer.detach()  # the reason's traceback would now keep everything alive
+        self.tools.abandon()
+        self.machine.wait_until_deleted()
 
 
 class Session:
-    """Between steps it holds no reference to its interpreter, so that one can be garbage-collected."""
-
     def __init__(self, options: Options) -> None:
         self.id = uuid.uuid4().hex
         self.options = options
         self.inputs = Inputs()
         self.backend_name: str | None = None
-        self.ended: Ended | None = None
+        self._ended: str | None = None
         self._pid = os.getpid()
         self._running: _Running | None = None
         self._is_ready = self._is_used = False
         self._start_lock = threading.Lock()
         self._step_numbers = itertools.count(1)
-        self._guest_tools: Mapping[str, Tool] = {}
+        self._guest_tools: Mapping[str, Tool] | None = {}
         self._outputs: Outputs | None = None
         self._live_output = LiveOutput()
         self._nest = Nest()
@@ -83,7 +89,7 @@ class Session:
 
     @property
     def state(self) -> str:
-        if self.ended or (self._running and self._running.machine.channel.ended.done()):
+        if self._ended or (self._running and self._running.machine.channel.ended):
             return "ended"
         return "ready" if self._is_ready else "starting" if self._running else "new"
 
@@ -91,8 +97,7 @@ class Session:
         self.raise_if_unusable()
         with self._start_lock:
             if self._is_ready and self._running:
-                ended = self._running.machine.channel.ended
-                if self._is_used or not (ended.done() and isinstance(ended.result(), Expired)):
+                if self._is_used or not isinstance(self._running.machine.channel.ended, Expired):
                     return self._running.machine.channel.raise_if_ended()
                 logger.info("Replacing %s, which expired unused", self._running.machine)
             self._is_ready = False
@@ -101,7 +106,8 @@ class Session:
             except BaseException as error:
                 # Nothing has run yet, so after Ctrl-C the next call can simply start again.
                 if self._running and not isinstance(error, Exception):
-                    self._running.machine.close(Ended("The start was interrupted."))
+                    self._running.close(Ended("The start was interrupted."))
+                    self._running = None
                 raise
             self._is_ready = True
 
@@ -111,9 +117,11 @@ class Session:
     def execute(self, step: Step, job: Job) -> Report:
         with self._in_use() as running:
             self._nest.join(self._close_as_child)  # one from a pool was started before anyone nested it
-            line = self._request(step, job, running.courier)
-            self.inputs.commit(job.inputs)
-            self._guest_tools = job.tools
+            line = self._request(step, job, running.machine)
+            # Until the step's result comes, there is no knowing which inputs and tools the guest has.
+            self.inputs.forget()
+            self._guest_tools = None
+            step.allow_for_inputs(sum(job.inputs.sizes.values()))
             try:
                 done, body = step.run(
                     running.machine.channel,
@@ -122,43 +130,38 @@ class Session:
                     on_stop=running.tools.abandon,
                 )
             finally:
-                if self._outputs and (finished := running.machine.channel.done):
-                    self._outputs.note(finished[0].outputs)
-                self._live_output.catch_up()
-            unsaved = self._outputs.fetch(running.machine, self.options.start_timeout) if self._outputs else None
+                unsaved = self._settle(step, job, running.machine)
             if done.outcome == "fatal":
                 raise Ended(done.text.strip()[-2000:])
-            return Report(done, body, unsaved or (step.stop_reason if done.outcome != "submitted" else None))
+            if done.outcome == "submitted":
+                return Report(done, body, unsaved and f"{unsaved} Then call SUBMIT again.")
+            return Report(done, body, " ".join(filter(None, [step.stop_reason, unsaved])))
 
     def write_file(self, path: str, data: bytes) -> None:
         with self._in_use() as running:
-            files.send({path: data}, running.machine, self._patience())
+            files.send({path: data}, running.machine, running.machine.deadline())
 
     def read_file(self, path: str) -> bytes:
         with self._in_use(changes_state=False) as running:
-            return files.read(path, running.machine, self.options.start_timeout)
+            return files.read(path, running.machine)
 
-    def close(self, reason: Ended, *, wait: bool = True) -> None:
+    def close(self, reason: Ended) -> None:
         if os.getpid() != self._pid:
             return
-        self.ended = self.ended or reason
+        self._ended = self._ended or str(reason)
         if running := self._running:
-            running.machine.close(reason, wait=False)
-        if wait:
-            if running:
-                running.tools.abandon()
-                running.machine.close(reason)
-            self._nest.leave()
-            self.inputs, self._guest_tools = Inputs(), {}
+            running.close(reason)
+        self._nest.leave()
+        self.inputs.forget()
 
     def raise_if_unusable(self) -> None:
         if os.getpid() != self._pid:
             raise Ended("This interpreter belongs to the process that this one was forked from. Make a new one here.")
-        if self.ended:
-            raise Ended(f"This interpreter has ended; make a new one. {self.ended}")
+        if self._ended:
+            raise Ended(f"This interpreter has ended; make a new one. {self._ended}")
 
     def _start_new(self) -> None:
-        options, deadline = self.options, self._patience()
+        options = self.options
         self._nest.join(self._close_as_child)
         try:
             backend = backends.resolve(options.backend)
@@ -168,26 +171,22 @@ class Session:
         except (ValueError, OSError) as error:
             raise Ended(str(error)) from None
         self.backend_name = backend.name
-        lease = options.sandbox_timeout
+        lease, patience = options.sandbox_timeout, options.start_timeout
         spec = Spec(options.template, options.network, options.env, math.ceil(lease), {SESSION_TAG: self.id})
-        # The quota that a nested sandbox waits for may be held by its own parents.
-        quota_until = min(deadline, time.monotonic() + NESTED_QUOTA_SECONDS) if self._nest.is_nested else deadline
-        machine = Machine(backend, spec, lease, deadline, quota_until)
-        courier = Courier(machine, options.start_timeout)
-        packages = Packages(options.packages, machine)
-        self._running = _Running(machine, courier, ToolServer(machine.channel, courier, self._nest), packages)
+        machine = Machine(backend, spec, lease, patience, self._nest.longest_quota_wait)
+        self._running = running = _Running(machine, options, self._nest)
         with machine.lease.held():
-            if self.ended:  # shut down from another thread, before there was a machine to close
-                machine.close(self.ended, wait=False)
+            if self._ended:  # shut down from another thread, before there was a machine to close
+                machine.channel.end(Ended(self._ended))
             machine.start()
             try:
-                packages.install_requested(deadline)
-                files.send(options.files, machine, deadline, folders=["outputs"] if self._outputs else [])
+                running.packages.install_requested(machine.start_deadline)
+                files.send(options.files, machine, machine.start_deadline, folders=["outputs"] if self._outputs else [])
             except (OSError, ImportError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
 
-    def _request(self, step: Step, job: Job, courier: Courier) -> bytes:
-        body, pieces = courier.wrap(job.inputs.take_chunks()) if job.inputs.encoded else (NO_BODY, [])
+    def _request(self, step: Step, job: Job, machine: Machine) -> bytes:
+        body, pieces = parcels.wrap(job.inputs.take_chunks(), machine) if job.inputs.encoded else (NO_BODY, [])
         prelude, code = dspy_internals.split_prelude(job.code)
         tools = None if job.tools == self._guest_tools else [signatures.describe(*tool) for tool in job.tools.items()]
         request = Execute(
@@ -204,12 +203,21 @@ class Session:
         )
         return encode(request, body)
 
+    def _settle(self, step: Step, job: Job, machine: Machine) -> str | None:
+        """What follows any step that got to its end, even by Ctrl-C. Gives the trouble with its outputs, if any."""
+        self._live_output.catch_up()
+        if (result := machine.channel.result_of(step.number)) is None:
+            return None
+        self.inputs.commit(job.inputs)
+        self._guest_tools = job.tools
+        return self._outputs.fetch(result[0].outputs, machine) if self._outputs else None
+
     def _serve(self, event: Event, step: Step, job: Job, running: _Running) -> None:
         message, body = event
         if isinstance(message, Call):
             running.tools.serve_call(message, body, job.tools, job.invoke)
         elif isinstance(message, Need):
-            until = step.excuse_limit = min(step.excuse_limit, self._patience())
+            until = running.machine.deadline()
 
             def ship() -> Any:
                 with step.clock_stopped(until):
@@ -229,6 +237,3 @@ class Session:
 
     def _close_as_child(self) -> None:
         self.close(Ended("The step that started this nested sandbox has ended."))
-
-    def _patience(self) -> float:
-        return time.monotonic() + self.options.start_timeout

@@ -5,11 +5,13 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from .channel import Channel, Ended, Event
-from .wire.limits import HEARTBEAT_SECONDS
-from .wire.messages import Done, Interrupt, encode
+from ..machine import Channel, Ended, Event
+from ..wire.limits import HEARTBEAT_SECONDS, MiB
+from ..wire.lines import ProtocolError
+from ..wire.messages import Done, Interrupt, encode
 
 _GRACE_SECONDS = 4
+_SLOWEST_READING = 10 * MiB  # a second
 _REPEAT_SECONDS = 1
 _MISSED_HEARTBEATS = 6
 
@@ -20,23 +22,29 @@ class Step:
     def __init__(self, number: int, timeout: float | None, on_timeout: str) -> None:
         self.number = number
         self.stop_reason: str | None = None
-        self.excuse_limit = math.inf  # however often the guest asks, the clock runs again from then on
         self._timeout = timeout
         self._on_timeout = on_timeout
         self._channel: Channel | None = None
-        self._deadline = self._kill_at = math.inf
+        self._deadline = self._kill_at = self._excuse_limit = math.inf
+        self._grace: float = _GRACE_SECONDS
         self._interrupt_at = 0.0
         self._excused_until = 0.0
         self._heard = self._quiet_spells = 0
         self._listen_at = 0.0
 
-    def interrupt(self, reason: str) -> None:
-        self.stop_reason = self.stop_reason or reason
+    def interrupt(self) -> None:
+        self.stop_reason = self.stop_reason or "The step was interrupted."
         if self._channel:
             self._channel.wake()
 
+    def allow_for_inputs(self, size: int) -> None:
+        """The guest cannot stop while it reads or copies inputs, and should not be killed for that."""
+        self._grace += size / _SLOWEST_READING
+
     @contextlib.contextmanager
     def clock_stopped(self, until: float) -> Iterator[None]:
+        # However often the guest asks, the clock runs again from the first request's deadline.
+        until = self._excuse_limit = min(self._excuse_limit, until)
         began, self._excused_until = time.monotonic(), until
         try:
             yield
@@ -47,33 +55,35 @@ class Step:
     def run(
         self, channel: Channel, line: bytes, on_event: Callable[[Event], None], on_stop: Callable[[], None]
     ) -> tuple[Done, bytes]:
-        """After Ctrl-C, this raises `KeyboardInterrupt` only once the step has stopped or the channel has ended."""
+        """Ctrl-C, or whatever else a signal handler raises, comes out once the step has stopped or been killed."""
         self._channel = channel
         self._deadline = time.monotonic() + (self._timeout or math.inf)
         try:
-            channel.begin_step(self.number, line)
-            return self._wait(channel, on_event, on_stop)
-        except KeyboardInterrupt:
-            self.stop_reason = self.stop_reason or "The step was interrupted."
+            return self._send_and_wait(channel, line, on_event, on_stop)
+        except (Ended, ProtocolError):
+            raise
+        except BaseException:
             try:
-                self._wait(channel, on_event, on_stop)
+                self.interrupt()
+                self._send_and_wait(channel, line, on_event, on_stop)
             except Ended as reason:
                 channel.end(reason)
             finally:
-                if not channel.done:
-                    channel.end(Ended("Ctrl-C was pressed again before the step had stopped."))
+                if not channel.result_of(self.number):
+                    channel.end(Ended("The step was interrupted again before it had stopped."))
             raise
 
-    def _wait(
-        self, channel: Channel, on_event: Callable[[Event], None], on_stop: Callable[[], None]
+    def _send_and_wait(
+        self, channel: Channel, line: bytes, on_event: Callable[[Event], None], on_stop: Callable[[], None]
     ) -> tuple[Done, bytes]:
-        while not channel.done:
+        channel.begin_step(self.number, line)
+        while not (result := channel.result_of(self.number)):
             channel.raise_if_ended()
             if event := channel.next_event(self._keep_time(channel, on_stop)):
                 on_event(event)
         for event in channel.events_before_done():
             on_event(event)
-        return channel.done
+        return result
 
     def _keep_time(self, channel: Channel, on_stop: Callable[[], None]) -> float:
         """Do what is due, and say how long until the next thing is."""
@@ -89,12 +99,12 @@ class Step:
                 raise Ended(f'{overdue} Raise it, or set on_timeout="interrupt" to stop the step and keep the state.')
             self.stop_reason = overdue
         if now >= self._kill_at:
-            raise Ended(f"{self.stop_reason} It did not stop within {_GRACE_SECONDS} s, so the sandbox was deleted.")
+            raise Ended(f"{self.stop_reason} It did not stop within {self._grace:.0f} s, so the sandbox was deleted.")
         if now >= self._interrupt_at:
             channel.send(encode(Interrupt(self.number)))
             if self._kill_at == math.inf:
                 on_stop()
-                self._kill_at = time.monotonic() + _GRACE_SECONDS
+                self._kill_at = time.monotonic() + self._grace
             self._interrupt_at = now + _REPEAT_SECONDS
         return max(min(self._interrupt_at, self._kill_at) - time.monotonic(), 0)
 

@@ -3,17 +3,17 @@
 import asyncio
 import atexit
 import contextlib
+import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Coroutine
-from concurrent.futures import Future
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _EXIT_PATIENCE = 30
 _running: set["Loop"] = set()
+_exiting = False
 
 
 class Loop:
@@ -32,12 +32,17 @@ class Loop:
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(
             target=self._run, args=(main, unwind, last_rites), name="sandbox-rlm", daemon=True
         )
 
     def start(self) -> None:
         _running.add(self)
+        if _exiting:  # nothing would be left to stop it
+            self._stop.set()
+        if "multiprocessing.util" in sys.modules:
+            _stop_all_in_child(self._pid)
         self._thread.start()
 
     def call(self, function: Callable[..., object], *args: object) -> None:
@@ -46,13 +51,12 @@ class Loop:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(function, *args)
 
-    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        """The future is cancelled, or never completes, if the loop stops first."""
-        try:
-            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        except RuntimeError:
-            coroutine.close()
-            return Future()
+    def spawn(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        def start() -> None:
+            self._tasks.add(task := asyncio.create_task(job()))
+            task.add_done_callback(self._tasks.discard)
+
+        self.call(start)
 
     def stop(self) -> None:
         self.call(self._stop.set)
@@ -63,7 +67,7 @@ class Loop:
 
     def _run(self, main: Callable[[], Any], unwind: Callable[[], Any], last_rites: Callable[[], None]) -> None:
         async def live() -> None:
-            task = asyncio.create_task(main())
+            task = asyncio.create_task(asyncio.sleep(0) if self._stop.is_set() else main())
             task.add_done_callback(lambda _: self._stop.set())
             await self._stop.wait()
             await cancel([task])
@@ -99,9 +103,18 @@ async def cancel(tasks: Collection[asyncio.Task[Any]]) -> None:
 
 @atexit.register
 def _stop_all() -> None:
+    global _exiting
+    _exiting = True
     loops = list(_running)
     for loop in loops:
         loop.stop()
     deadline = time.monotonic() + _EXIT_PATIENCE
     for loop in loops:
         loop.join(max(deadline - time.monotonic(), 0))
+
+
+@functools.cache
+def _stop_all_in_child(pid: int) -> None:
+    """A multiprocessing child leaves without running `atexit`, but does run these."""
+    if sys.modules["multiprocessing"].parent_process():
+        sys.modules["multiprocessing.util"].Finalize(None, _stop_all, exitpriority=0)

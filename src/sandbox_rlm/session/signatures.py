@@ -5,9 +5,9 @@ import inspect
 from inspect import Parameter
 from typing import Any
 
-from . import dspy_internals, secrets, values
-from .dspy_internals import Tool
-from .wire.refusal import Unsendable
+from .. import dspy_internals, keys, values
+from ..dspy_internals import Tool
+from ..wire.refusal import Unsendable
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 _LONGEST_DEFAULT = 200
@@ -17,7 +17,7 @@ def describe(name: str, tool: Tool) -> dict[str, Any]:
     signature = _signature(tool)
     return {
         "name": name,
-        "doc": inspect.getdoc(tool),
+        "doc": inspect.getdoc(dspy_internals.wrapped_function(tool) or tool),
         "parameters": [
             [parameter.name, parameter.kind.name, _default(parameter), _hint(parameter.annotation)]
             for parameter in signature.parameters.values()
@@ -46,7 +46,7 @@ def _takes_keywords_only(tool: Tool) -> bool:
 
 def _signature(tool: Tool) -> inspect.Signature:
     try:
-        return inspect.signature(tool)
+        return inspect.signature(dspy_internals.wrapped_function(tool) or tool)
     except (TypeError, ValueError):
         return _ANY_ARGUMENTS
 
@@ -57,7 +57,7 @@ def _default(parameter: Parameter) -> str | None:
     if default is Parameter.empty:
         return None
     is_number = default is None or isinstance(default, (int, float))
-    is_harmless_text = isinstance(default, str) and not secrets.may_be_secret(parameter.name, default)
+    is_harmless_text = isinstance(default, str) and not keys.may_be_secret(parameter.name, default)
     with contextlib.suppress(Unsendable):
         if is_number or is_harmless_text or (isinstance(default, (tuple, list, dict)) and not default):
             return values.dumps(default, parameter.name, _LONGEST_DEFAULT).decode()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 _SECRET_NAME = re.compile(r"(^|_)(api_?key|key|token|secret|password|credentials?|auth)$", re.IGNORECASE)
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+@")
 _SHORTEST_SECRET = 8
 
 
@@ -31,9 +32,9 @@ def may_be_secret(name: str, value: str) -> bool:
 
 
 def redact(text: str, known: Iterable[str] = ()) -> str:
-    """`text` without the `known` secrets, or those in environment variables that are named like one."""
+    """`text` without the `known` secrets, those in environment variables named like one, or those in URLs."""
     in_environment = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
     for secret in (*known, *in_environment):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
-    return text
+    return _URL_CREDENTIALS.sub("***@", text)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-from .backends.base import BackendError, TryAgain
-from .log import logger
+from ..backends.base import BackendError, TryAgain
+from ..log import logger
 
 T = TypeVar("T")
 

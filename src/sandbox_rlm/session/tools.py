@@ -1,7 +1,6 @@
 """Serves the guest's calls, each on a thread of its own and in the context of whoever called `execute`."""
 
 import asyncio
-import builtins
 import contextlib
 import contextvars
 import inspect
@@ -10,16 +9,17 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from . import dspy_internals, secrets, signatures, values
-from .channel import Channel, Ended, broken_protocol
-from .dspy_internals import Tool
+from .. import dspy_internals, keys, values
+from ..dspy_internals import Tool
+from ..machine import Ended, Machine, broken_protocol
+from ..shipping import parcels
+from ..wire import errors
+from ..wire.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
+from ..wire.lines import ProtocolError
+from ..wire.messages import Answer, Call, encode
+from ..wire.values import loads
+from . import signatures
 from .nesting import Nest
-from .shipping.parcels import Courier
-from .wire.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
-from .wire.lines import ProtocolError
-from .wire.messages import Answer, Call, encode
-from .wire.refusal import Unsendable
-from .wire.values import loads
 
 Invoke = Callable[[str, list[Any], dict[str, Any]], Any]
 
@@ -46,9 +46,9 @@ def run_tool(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 class ToolServer:
-    def __init__(self, channel: Channel, courier: Courier, nest: Nest) -> None:
-        self._channel = channel
-        self._courier = courier
+    def __init__(self, machine: Machine, nest: Nest) -> None:
+        self._machine = machine
+        self._channel = machine.channel
         self._nest = nest
         self._slots = threading.Semaphore(MAX_CALLS_AT_ONCE)
         self._unanswered: dict[threading.Thread, int] = {}
@@ -61,13 +61,15 @@ class ToolServer:
                 raise NameError(f"There is no tool named {call.tool[:80]!r} in this step.")
             if dspy_internals.may_start_sandboxes(call.tool):
                 self._nest.adopt_from_this_context()
+            if dspy_internals.waits_on_nested_sandbox(call.tool):
                 self._nesting.add(threading.current_thread())
             tool, arguments = tools[call.tool], _arguments(call, body)
             with self._parent_lock if dspy_internals.calls_parent_sandbox(tool) else contextlib.nullcontext():
                 self._channel.raise_if_ended()
                 result = invoke(call.tool, *arguments)
             if dspy_internals.reports_errors_as_text(tool):
-                result = [_redact(text, tools) if text.startswith("[ERROR]") else text for text in result]
+                known = list(dspy_internals.model_keys(tools))
+                result = [keys.redact(text, known) if text.startswith("[ERROR]") else text for text in result]
             return result
 
         self.serve(call.id, len(body), f"{call.tool[:80]}(): the result", work, tools)
@@ -86,10 +88,11 @@ class ToolServer:
         """Python cannot stop a running tool. Those of a stopped step run on, without taking slots from later ones."""
         self._slots, self._unanswered = threading.Semaphore(MAX_CALLS_AT_ONCE), {}
         self._nest.close_children()
-        # DSPy's own clean-up of a nested interpreter hangs if one of these is still waiting on it.
-        until = time.monotonic() + _NESTED_PATIENCE
-        for thread in list(self._nesting):
-            thread.join(max(until - time.monotonic(), 0))
+        until, waiting, self._nesting = time.monotonic() + _NESTED_PATIENCE, self._nesting, set()
+        for thread in list(waiting):
+            while thread.is_alive() and time.monotonic() < until:
+                thread.join(0.1)
+                self._nest.close_children()  # it may have been about to start one
 
     def _answer(
         self, id: int, name: str, work: Callable[[], Any], tools: Mapping[str, Tool], slots: threading.Semaphore
@@ -102,8 +105,8 @@ class ToolServer:
                 except (Ended, ProtocolError):
                     raise
                 except Exception as error:
-                    failed, body = True, _describe_error(error, tools)
-                body, pieces = self._courier.wrap([body])
+                    failed, body = True, _encode_error(error, tools)
+                body, pieces = parcels.wrap([body], self._machine)
             self._channel.send(encode(Answer(id, failed, pieces), body))
         except ProtocolError as error:
             self._channel.end(broken_protocol(error))
@@ -125,19 +128,6 @@ def _arguments(call: Call, body: bytes) -> tuple[list[Any], dict[str, Any]]:
     return arguments[:positional], dict(zip(call.keywords, arguments[positional:], strict=True))
 
 
-def _describe_error(error: Exception, tools: Mapping[str, Tool]) -> bytes:
-    """What `guest.stubs.rebuild_error` takes."""
-    kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind is not ExceptionGroup]
-    base = next(kind for kind in kinds if getattr(builtins, kind.__name__, None) is kind)
-    name = "TypeError" if isinstance(error, Unsendable) else type(error).__name__
-    described = {"name": name, "base": base.__name__, "message": _redact(str(error), tools), "args": None}
-    if type(error) is base:
-        with contextlib.suppress(Unsendable):
-            exact = values.dumps(described | {"args": error.__reduce__()[1]}, name)
-            if _redact(exact.decode(), tools) == exact.decode():
-                return exact
-    return values.dumps(described, name)
-
-
-def _redact(text: str, tools: Mapping[str, Tool]) -> str:
-    return secrets.redact(text, dspy_internals.model_keys(tools))
+def _encode_error(error: Exception, tools: Mapping[str, Tool]) -> bytes:
+    known = list(dspy_internals.model_keys(tools, error))
+    return errors.dumps(error, redact=lambda text: keys.redact(text, known))

@@ -1,0 +1,33 @@
+"""A host exception, in a form that the guest can catch by its nearest built-in class."""
+
+import builtins
+import contextlib
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from . import values
+from .refusal import Unsendable
+
+
+def dumps(error: Exception, redact: Callable[[str], str]) -> bytes:
+    kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind.__name__ != "ExceptionGroup"]
+    base = next(kind for kind in kinds if getattr(builtins, kind.__name__, None) is kind)
+    name = "TypeError" if isinstance(error, Unsendable) else type(error).__name__
+    message = str(traceback.TracebackException(base, error, None, compact=True))  # which survives a broken __str__
+    described = {"name": name, "base": base.__name__, "message": redact(message), "args": None}
+    if type(error) is base:
+        with contextlib.suppress(Unsendable):
+            exact = values.dumps(described | {"args": error.__reduce__()[1]})
+            if redact(exact.decode()) == exact.decode():
+                return exact
+    return values.dumps(described)
+
+
+def rebuild(name: str, base: str, message: str, args: list[Any] | None) -> Exception:
+    kind: type[Exception] = getattr(builtins, base, Exception)
+    if args is not None:
+        with contextlib.suppress(TypeError):
+            return kind(*args)
+    kind = type(name, (kind,), {"__module__": "builtins", "__init__": Exception.__init__, "__str__": lambda _: message})
+    return kind(message)
