@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from types import SimpleNamespace
 
 import hypothesis
@@ -26,6 +27,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     if (hosted := config.getoption("hosted")) and not os.environ.get(KEYS[hosted]):
         raise pytest.UsageError(f"--hosted {hosted} needs {KEYS[hosted]}")
 
