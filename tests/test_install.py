@@ -1,0 +1,36 @@
+"""The main job runs from an installed copy, in a new environment outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import uv
+
+from tests.support import PROJECT
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_works(source, tmp_path):
+    tool = uv.find_uv_bin()
+    if source == "wheel":
+        run(tool, "build", "--python", sys.executable, "--out-dir", "dist", PROJECT, cwd=tmp_path)  # by way of an sdist
+        url = next(tmp_path.glob("dist/*.whl")).as_uri()
+    elif (PROJECT / ".git").exists():
+        url = f"git+{PROJECT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+    run(tool, "venv", "--python", sys.executable, "env", cwd=tmp_path)
+    run(tool, "pip", "install", "--python", "env", f"sandbox-rlm[examples,e2b] @ {url}", cwd=tmp_path)
+    shutil.copytree(PROJECT / "examples", tmp_path / "examples")
+    for backend in ("local", "e2b"):
+        output = run(tmp_path / "env/bin/python", "examples/service_logs.py", "--backend", backend, cwd=tmp_path)
+        assert "This matches what was generated" in output
+    assert "All checks that apply passed" in run(tmp_path / "env/bin/sandbox-rlm", "doctor", cwd=tmp_path)
+    assert list(tmp_path.glob("env/lib/*/site-packages/sandbox_rlm/py.typed"))
