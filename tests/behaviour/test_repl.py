@@ -47,7 +47,8 @@ def test_await_and_asyncio_run_both_work(box):
     assert box("task = asyncio.create_task(twice(2))\nawait asyncio.gather(twice(3), twice(4))") == [6, 8]
     assert box("await task") == 4
     assert box("(await twice(1)) + asyncio.run(twice(2))") == 6
-    assert "1 / 0" in error_of(box, "await twice(1)\n1 / 0")
+    message = error_of(box, "await twice(1)\n1 / 0")
+    assert "1 / 0" in message and message.count("File ") == 1
     assert box("asyncio.run(twice(5))") == 10
     box("import decimal; await twice(1); decimal.getcontext().prec = 50")
     assert box("decimal.getcontext().prec") == 50

@@ -1,6 +1,7 @@
 """One step's code, compiled and run as a notebook would."""
 
 import ast
+import contextlib
 import contextvars
 import functools
 import types
@@ -85,20 +86,28 @@ def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:
         finally:
             thread.shutdown(wait=False)
 
+    async def noting_where_it_stops() -> Any:
+        try:
+            return await coroutine
+        except asyncio.CancelledError as cancelled:
+            stopped_at.append(cancelled.__traceback__)
+            raise
+
+    stopped_at: list[types.TracebackType | None] = []
     loop = _event_loop()
-    task = loop.create_task(coroutine)
+    task = loop.create_task(noting_where_it_stops())
     run, asyncio.run = asyncio.run, run_beside
     try:
         return loop.run_until_complete(task)
     except BaseException as stop:
         # Left pending, the rest of this step would run during a later one.
         if task.cancel():
-            try:
+            with contextlib.suppress(asyncio.CancelledError):
                 loop.run_until_complete(task)
-            except asyncio.CancelledError as cancelled:
-                raise stop.with_traceback(cancelled.__traceback__) from None
         elif not task.cancelled():
             task.exception()  # or asyncio logs that nobody looked
+        if stopped_at:
+            raise stop.with_traceback(stopped_at[0]) from None
         raise
     finally:
         asyncio.run = run

@@ -1,5 +1,6 @@
 """Errors as the model should read them: its own lines, and none of ours."""
 
+import itertools
 import linecache
 import os
 import traceback
@@ -14,6 +15,8 @@ def format_error(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.text is None and error.filename and error.lineno:
         error.text = linecache.getline(error.filename, error.lineno)  # errors found after parsing lack it
     report = traceback.TracebackException.from_exception(error)
+    # Whatever comes before the model's first line only got us there, such as the event loop.
+    report.stack[:] = itertools.dropwhile(lambda frame: not frame.filename.startswith("<step "), report.stack)
     pending = [report]
     while pending:
         part = pending.pop()
