@@ -131,16 +131,16 @@ def cloud(provider):
         action(*args)
         return provider.stats()["bytes_in"] - before
 
-    def start():
+    def start(rtt):
+        provider.set(rtt=rtt)
         with contextlib.ExitStack() as stack:
             box = factory()
             stack.callback(box.shutdown)
             return seconds(box.execute, "1")
 
-    start()  # imports the SDK
-    without_latency = statistics.median(start() for _ in range(9))
-    provider.set(rtt=RTT)
-    with_latency = statistics.median(start() for _ in range(9))
+    start(0)  # imports the SDK
+    # Round trips are counted at a long one, where the time that the work itself takes hardly shows.
+    without, slow, usual = (statistics.median(start(rtt) for _ in range(5)) for rtt in (0, 0.5, RTT))
     with started(factory) as box:
         return {
             "First upload of 10 MB of logs, share of its size": (sent(length_of(big), box) / len(big), 1 / 3),
@@ -148,8 +148,8 @@ def cloud(provider):
             "Repeat step with that input, round trips": (median(length_of(big), box) / RTT, 1.3),
             "A step with one tool call, round trips": (median(box.execute, "echo(1)") / RTT, 2.4),
             "16 threads, each calling a 0.2 s tool, seconds": (median(box.execute, threads), 0.5),
-            "Start to first result, seconds": (with_latency, None),
-            "Start to first result, round trips": ((with_latency - without_latency) / RTT, None),
+            "Start to first result, seconds": (usual, None),
+            "Start to first result, round trips": ((slow - without) / 0.5, None),
         }
 
 

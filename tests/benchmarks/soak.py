@@ -1,6 +1,7 @@
-"""`make soak`: many calls against a faulty provider, then many steps in one session. It takes some minutes."""
+"""`make soak`: many calls against a faulty provider, then many steps in one session. Linux only."""
 
 import argparse
+import ctypes
 import gc
 import logging
 import os
@@ -21,6 +22,7 @@ GUEST_MIB = "import os\n[int(open(f'/proc/{p}/statm').read().split()[1]) / 256 f
 
 def usage():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed memory for each thread that there has been
     me = psutil.Process()
     return {"threads": threading.active_count(), "descriptors": me.num_fds(), "MiB": me.memory_info().rss >> 20}
 
@@ -47,7 +49,7 @@ def many_calls(provider, count):
     print(f"{provider.name}: {count} right answers in {time.monotonic() - began:.0f} s, no sandbox left")
     print(f"  {failed} failed requests, at most {provider.stats()['peak']} sandboxes alive")
     print(f"  cold {cold}\n  warm {before}\n  done {after}", flush=True)
-    assert after["descriptors"] <= before["descriptors"] + 5 and after["MiB"] <= before["MiB"] + 25
+    assert after["descriptors"] <= before["descriptors"] + 5 and after["MiB"] <= before["MiB"] + 10
     provider.reset()
 
 

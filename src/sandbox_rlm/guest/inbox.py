@@ -10,6 +10,8 @@ from typing import Any
 
 from ..wire import values
 
+_MANY_OBJECTS = 20_000
+
 
 class Inbox:
     def __init__(self, directory: str) -> None:
@@ -55,6 +57,9 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY_OBJECTS:  # move them to the oldest generation, unvisited
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 
