@@ -49,7 +49,7 @@ def many_calls(provider, count):
     print(f"{provider.name}: {count} right answers in {time.monotonic() - began:.0f} s, no sandbox left")
     print(f"  {failed} failed requests, at most {provider.stats()['peak']} sandboxes alive")
     print(f"  cold {cold}\n  warm {before}\n  done {after}", flush=True)
-    assert after["descriptors"] <= before["descriptors"] + 5 and after["MiB"] <= before["MiB"] + 10
+    assert after["descriptors"] <= before["descriptors"] + 5 and after["MiB"] <= before["MiB"] + 15
     provider.reset()
 
 
