@@ -67,7 +67,7 @@ def test_it_needs_a_wrapper(wrapper):
         make_backend(wrapper)
 
 
-@pytest.mark.parametrize(("wrapper", "said"), [(["no-such-wrapper"], "No such file"), (["false"], "exit status 1")])
+@pytest.mark.parametrize(("wrapper", "said"), [(["/no/such/wrapper"], "No such file"), (["false"], "exit status 1")])
 def test_a_broken_wrapper_is_reported_and_leaves_nothing(interpreters, scratch, wrapper, said):
     with terminal(said):
         interpreters(backend=make_backend(wrapper)).start()

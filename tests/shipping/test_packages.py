@@ -44,6 +44,14 @@ def test_shipping_happens_once_and_does_not_count_against_the_step(cloud, provid
     assert cloud()("import dspy; dspy.__version__") == dspy.__version__  # from our cache
 
 
+def test_unpacking_does_not_count_against_the_step_but_what_follows_does(cloud):
+    box = cloud(execution_timeout=3, on_timeout="interrupt")
+    box("import tarfile, time\nextract = tarfile.TarFile.extractall")
+    box("tarfile.TarFile.extractall = lambda *args: time.sleep(4) or extract(*args)")
+    message = error_of(box, "import pydantic; print('imported'); time.sleep(60)")
+    assert message.startswith("imported\n") and "timed out" in message
+
+
 def test_shipping_counts_against_start_timeout(cloud, provider):
     cloud()("import dspy")  # fills the cache
     box = cloud(start_timeout=5)

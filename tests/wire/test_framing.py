@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sandbox_rlm.machine import Channel
 from sandbox_rlm.wire.clip import Clip
 from sandbox_rlm.wire.lines import LineBuffer, ProtocolError
-from sandbox_rlm.wire.messages import Alive, Answer, Call, Died, Done, Need, Output, Ready, decode, encode
+from sandbox_rlm.wire.messages import Alive, Answer, Call, Died, Done, Need, Output, Ready, Resume, decode, encode
 from sandbox_rlm.wire.values import dumps
 
 words = st.text()
@@ -16,7 +16,7 @@ messages = st.one_of(
     st.builds(Call, st.integers(), words, st.lists(words)),
     st.builds(Done, st.integers(0, 2), words, words, st.none() | st.dictionaries(words, st.lists(st.integers()))),
     st.builds(Answer, st.integers(), st.booleans(), st.lists(words)),
-    *map(st.builds, (Ready, Need, Output, Alive, Died)),
+    *map(st.builds, (Ready, Need, Resume, Output, Alive, Died)),
 )
 framed = st.tuples(messages, st.lists(words).map(dumps))
 junk = st.recursive(
@@ -76,7 +76,7 @@ def test_the_hosts_parser_passes_on_only_well_formed_messages(lines, data):
     for chunk in cut(b"".join(lines), data.draw):
         channel.receive(chunk)
     for message, body in [*channel.events_before_done(), *filter(None, [channel.result_of(1)])]:
-        assert isinstance(message, Call | Need | Output | Done)
+        assert isinstance(message, Call | Need | Resume | Output | Done)
         assert decode(encode(message, body)[:-1]) == (message, body)
         if isinstance(message, Call):
             assert {type(message.id), type(message.tool), *map(type, message.keywords)} == {int, str}

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..wire import errors, values
-from ..wire.messages import Need
+from ..wire.messages import Need, Resume
 from . import dspy_internals
 from .inbox import Inbox
 from .link import Link
@@ -76,13 +76,17 @@ class Importer:
     def _ask_for(self, module: str) -> None:
         if self._link.is_forked and PathFinder.find_spec(module):
             return
-        answer, body = self._link.ask(lambda id: Need(id, module), values.dumps(describe_guest()))
-        result = self._inbox.value(body, answer.pieces)
-        if not answer.failed:
-            for name, pieces in result:
-                self.install(name, pieces)
-        elif module == "dspy" or not PathFinder.find_spec(module):
-            raise errors.rebuild(**result)
+        try:
+            answer, body = self._link.ask(lambda id: Need(id, module), values.dumps(describe_guest()))
+            result = self._inbox.value(body, answer.pieces)
+            if not answer.failed:
+                for name, pieces in result:
+                    self.install(name, pieces)
+            elif module == "dspy" or not PathFinder.find_spec(module):
+                raise errors.rebuild(**result)
+        finally:
+            if not self._link.is_forked:
+                self._link.send(Resume())
         self._unasked = {name: need for name, need in self._unasked.items() if module not in ("dspy", need)}
 
     def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:

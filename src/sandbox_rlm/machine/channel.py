@@ -13,11 +13,25 @@ from ..wire import values
 from ..wire.clip import Clip
 from ..wire.limits import MAX_FIELDS, MAX_LINE, KiB
 from ..wire.lines import LineBuffer, ProtocolError
-from ..wire.messages import Alive, Answer, Call, Died, Done, Need, Output, Ready, Request, decode, encode, opening
+from ..wire.messages import (
+    Alive,
+    Answer,
+    Call,
+    Died,
+    Done,
+    Need,
+    Output,
+    Ready,
+    Request,
+    Resume,
+    decode,
+    encode,
+    opening,
+)
 from .loop import Loop
 
 T = TypeVar("T")
-Event = tuple[Call | Need | Output, bytes]
+Event = tuple[Call | Need | Resume | Output, bytes]
 
 _MAX_QUEUED = 2 * MAX_LINE
 _QUEUE_OVERHEAD = 4 * KiB  # counted for each message, so that a flood of small ones reaches the limit too
@@ -170,7 +184,7 @@ class Channel:
             case Done() if self._last_step and message.step == self._last_step and not self.result_of(message.step):
                 self._done = message, body
                 self.wake()
-            case Call() | Need() | Output():
+            case Call() | Need() | Resume() | Output():
                 size = len(line) + _QUEUE_OVERHEAD
                 self._queued += size
                 if self._queued - self._taken > _MAX_QUEUED:

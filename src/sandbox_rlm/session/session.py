@@ -1,6 +1,7 @@
 """One interpreter's sandbox: its start, its steps, its files and its end. Failures that end it are `Ended`."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -9,7 +10,6 @@ import uuid
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from .. import backends, dspy_internals
 from ..backends.base import Spec
@@ -21,7 +21,8 @@ from ..shipping import files, parcels
 from ..shipping.inputs import Changes, Inputs
 from ..shipping.outputs import Outputs
 from ..shipping.packages import Packages
-from ..wire.messages import NO_BODY, Call, Done, Execute, Need, encode
+from ..wire.lines import ProtocolError
+from ..wire.messages import NO_BODY, Call, Done, Execute, Need, Resume, encode
 from . import signatures
 from .live_output import LiveOutput
 from .nesting import Nest
@@ -104,8 +105,8 @@ class Session:
             try:
                 self._start_new()
             except BaseException as error:
-                # Nothing has run yet, so after Ctrl-C the next call can simply start again.
-                if self._running and not isinstance(error, Exception):
+                # Nothing has run yet, so after Ctrl-C and the like the next call can simply start again.
+                if self._running and not isinstance(error, (Ended, ProtocolError)):
                     self._running.close(Ended("The start was interrupted."))
                     self._running = None
                 raise
@@ -218,12 +219,11 @@ class Session:
             running.tools.serve_call(message, body, job.tools, job.invoke)
         elif isinstance(message, Need):
             until = running.machine.deadline()
-
-            def ship() -> Any:
-                with step.clock_stopped(until):
-                    return running.packages.layers_for_import(message.module, body, until)
-
+            step.stop_clock(until)
+            ship = functools.partial(running.packages.layers_for_import, message.module, body, until)
             running.tools.serve(message.id, len(body), "the list of packages", ship, job.tools)
+        elif isinstance(message, Resume):
+            step.restart_clock()
         elif self.options.on_output:
             self._live_output.write(message.text, self.options.on_output)
 

@@ -1,9 +1,8 @@
 """Waits for one step on the caller's thread: hands on what the guest sends, and keeps the deadline."""
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ..machine import Channel, Ended, Event
 from ..wire.limits import HEARTBEAT_SECONDS, MiB
@@ -25,10 +24,10 @@ class Step:
         self._timeout = timeout
         self._on_timeout = on_timeout
         self._channel: Channel | None = None
-        self._deadline = self._kill_at = self._excuse_limit = math.inf
+        self._deadline = self._kill_at = self._stopped_until = math.inf
         self._grace: float = _GRACE_SECONDS
         self._interrupt_at = 0.0
-        self._excused_until = 0.0
+        self._stopped_at: float | None = None
         self._heard = self._quiet_spells = 0
         self._listen_at = 0.0
 
@@ -41,16 +40,15 @@ class Step:
         """The guest cannot stop while it reads or copies inputs, and should not be killed for that."""
         self._grace += size / _SLOWEST_READING
 
-    @contextlib.contextmanager
-    def clock_stopped(self, until: float) -> Iterator[None]:
-        # However often the guest asks, the clock runs again from the first request's deadline.
-        until = self._excuse_limit = min(self._excuse_limit, until)
-        began, self._excused_until = time.monotonic(), until
-        try:
-            yield
-        finally:
-            self._deadline += max(min(time.monotonic(), until) - began, 0)
-            self._excused_until = 0
+    def stop_clock(self, until: float) -> None:
+        """However often the guest asks, the clock runs again from the first request's `until`."""
+        self._stopped_at = self._stopped_at or time.monotonic()
+        self._stopped_until = min(self._stopped_until, until)
+
+    def restart_clock(self) -> None:
+        if self._stopped_at:
+            self._deadline += max(min(time.monotonic(), self._stopped_until) - self._stopped_at, 0)
+        self._stopped_at = None
 
     def run(
         self, channel: Channel, line: bytes, on_event: Callable[[Event], None], on_stop: Callable[[], None]
@@ -89,11 +87,10 @@ class Step:
         """Do what is due, and say how long until the next thing is."""
         now = time.monotonic()
         self._listen(channel, now)
-        deadline = max(self._deadline, self._excused_until)
+        deadline = max(self._deadline, self._stopped_until) if self._stopped_at else self._deadline
         if not self.stop_reason:
             if now < deadline:
-                # While the clock is stopped, the deadline can come closer at any time.
-                return min(min(deadline, self._listen_at) - now, 0.25 if self._excused_until else math.inf)
+                return min(deadline, self._listen_at) - now
             overdue = f"The step timed out: it ran past execution_timeout ({self._timeout:g} s)."
             if self._on_timeout == "kill":
                 raise Ended(f'{overdue} Raise it, or set on_timeout="interrupt" to stop the step and keep the state.')

@@ -66,6 +66,10 @@ class Need(NamedTuple):
     module: str
 
 
+class Resume(NamedTuple):
+    """The import that sent `Need` has what it needs, or has given up. The step's clock runs again."""
+
+
 class Output(NamedTuple):
     """Text that the running step has just printed."""
 
@@ -90,7 +94,7 @@ class Died(NamedTuple):
     text: str
 
 
-Message = Execute | Interrupt | Request | Answer | Ready | Call | Need | Output | Alive | Done | Died
+Message = Execute | Interrupt | Request | Answer | Ready | Call | Need | Resume | Output | Alive | Done | Died
 
 
 def encode(message: Message, body: bytes = NO_BODY) -> bytes:
