@@ -34,7 +34,7 @@ class Inputs:
         self._sent = Changes({}, {}, {})
 
     def changes(self, variables: Mapping[str, Any]) -> Changes:
-        changes, sent = Changes({}, {}, {}), self._sent
+        changes, sent, total = Changes({}, {}, {}), self._sent, 0
         for name, value in variables.items():
             known = sent.fingerprints.get(name)
             # One that has grown has changed, so it goes straight to the encoder, which refuses quickly.
@@ -45,7 +45,8 @@ class Inputs:
                 encoded = changes.encoded[name] = values.dumps(value, name)
                 changes.sizes[name] = len(encoded)
             changes.fingerprints[name] = fingerprint or _fingerprint(value, _LONGEST_PICKLE) or (0, object())
-            if sum(changes.sizes.values()) > MAX_INPUTS:
+            total += changes.sizes[name]
+            if total > MAX_INPUTS:
                 raise TooLarge(MAX_INPUTS, name)
         return changes
 

@@ -78,5 +78,6 @@ class Parcel:
 
 
 def _compression_pays(data: bytes) -> bool:
-    sample = data[len(data) // 2 :][: 32 * KiB]
+    middle = len(data) // 2
+    sample = data[middle : middle + 32 * KiB]
     return len(zlib.compress(sample, 1)) < 0.9 * len(sample)
