@@ -159,3 +159,13 @@ def test_wrong_paths_fail_before_a_sandbox_is_paid_for(cloud, provider, tmp_path
     with terminal("output_dir"):
         cloud(output_dir=tmp_path / "file" / "below").start()
     assert provider.requests() == []
+
+
+def test_provider_only_settings_reach_the_provider(standins, interpreters):
+    interpreters(backend=E2BBackend(cpu_count=4, memory_mb=2048), template="custom").start()
+    assert {"cpuCount": 4, "memoryMB": 2048}.items() <= standins["e2b"].sandboxes()[0]["request"].items()
+    assert interpreters(backend=SuperserveBackend(snapshot="saved"))("1") == 1
+    request = standins["superserve"].sandboxes()[0]["request"]
+    assert request["from_snapshot"] == "saved" and "from_template" not in request
+    with terminal("template or snapshot"):
+        interpreters(backend=SuperserveBackend(snapshot="missing")).start()

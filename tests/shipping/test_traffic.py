@@ -5,7 +5,7 @@ import random
 import pytest
 
 from sandbox_rlm.machine import command
-from tests.support import run_python
+from tests.support import error_of, run_python, terminal
 
 LOGS = "".join(
     f"2026-01-02T03:04:{n % 60:02}Z INFO checkout request={n} took={n * 7 % 900}ms\n" for n in range(180_000)
@@ -97,3 +97,23 @@ def test_a_large_file_is_streamed_both_ways(provider, tmp_path):
     [copy] = tmp_path.glob("out/*/large")
     assert copy.stat().st_size == 150_000_000
     copy.unlink()
+
+
+def test_a_slow_upload_says_so_and_a_quick_one_does_not(cloud, provider, caplog):
+    box = cloud()
+    assert box("len(text)", {"text": "x" * 100_000}) == 100_000 and "Uploading" not in caplog.text
+    provider.fail("upload", "ok", delay=3)
+    assert box("len(text)", {"text": "y" * 100_000}) == 100_000
+    assert "Uploading data to the sandbox" in caplog.text
+
+
+def test_the_limit_on_inputs_is_on_their_total(interpreters):
+    half = "x" * (129 * 2**20)
+    with terminal("second.*256 MiB"):
+        interpreters()("1", {"first": half, "second": half})
+
+
+def test_at_most_10000_output_files_are_saved(interpreters, tmp_path):
+    box = interpreters(output_dir=tmp_path)
+    assert "10,000 files" in error_of(box, "for n in range(10_001): open(f'outputs/{n}', 'w').close()")
+    assert len(list(tmp_path.glob("*/*"))) == 10_000
