@@ -15,8 +15,8 @@ from typing import TypeVar
 
 from . import backends, doctor
 from .backends import Backend, BackendError, Listing, TryAgain
-from .machine import OURS, SESSION_TAG
-from .machine.retry import pauses
+from .connection import OURS, SESSION_TAG
+from .connection.retry import pauses
 
 T = TypeVar("T")
 

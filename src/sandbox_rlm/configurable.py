@@ -12,7 +12,7 @@ from . import backends, keys
 from .backends.base import Backend
 from .instructions import instructions_for
 from .options import OPTION_NAMES, OnTimeout, Options, OptionValues, unknown_option
-from .shipping.files import Source
+from .transfer.files import Source
 
 T = TypeVar("T", bound="Configurable")
 _PROPERTIES = (property, functools.cached_property)

@@ -17,10 +17,10 @@ import dspy
 from dspy import CodeExecutionError, CodeInterpreterError
 
 from .backends import Backend, BackendError, Listing, Sandbox, Spec, TryAgain
+from .connection import SESSION_TAG
 from .interpreter import SandboxInterpreter
 from .keys import redact
-from .machine import SESSION_TAG
-from .wire.limits import MiB
+from .protocol.limits import MiB
 
 Status = Literal["passed", "failed", "skipped", "n/a"]
 

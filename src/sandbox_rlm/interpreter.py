@@ -13,15 +13,15 @@ from dspy.utils import callback
 
 from . import backends, dspy_internals
 from .configurable import Configurable
+from .connection import Ended, broken_protocol
 from .dspy_internals import Tool
-from .machine import Ended, broken_protocol
 from .options import OPTION_NAMES, OptionValues
+from .protocol.limits import MAX_CODE
+from .protocol.lines import ProtocolError
+from .protocol.refusal import Unsendable
+from .protocol.values import loads
 from .session import Job, Report, Session, Step, ToolAborted, run_tool
-from .shipping.files import guest_path
-from .wire.limits import MAX_CODE
-from .wire.lines import ProtocolError
-from .wire.refusal import Unsendable
-from .wire.values import loads
+from .transfer.files import guest_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 with_callbacks = cast("Callable[[Method], Method]", callback.with_callbacks)

@@ -12,7 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from . import backends
 from .backends.base import Backend
-from .shipping.files import Source, guest_path
+from .transfer.files import Source, guest_path
 
 OnTimeout = Literal["kill", "interrupt"]
 

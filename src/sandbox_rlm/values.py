@@ -6,9 +6,9 @@ from typing import Any
 
 import pydantic_core
 
-from .wire import plain, values
-from .wire.limits import MAX_INPUTS
-from .wire.refusal import Unsendable
+from .protocol import plain, values
+from .protocol.limits import MAX_INPUTS
+from .protocol.refusal import Unsendable
 
 # A fixed list, because pydantic-core would also drain an iterator or an open file.
 _TEXT_LEAVES = (

@@ -4,9 +4,9 @@ import functools
 import sys
 from typing import Any
 
-from ..wire.foreign import Rules
-from ..wire.plain import simplify
-from ..wire.values import Simplify
+from ..protocol.foreign import Rules
+from ..protocol.plain import simplify
+from ..protocol.values import Simplify
 from .stubs import Stubs
 
 BRIDGE = "dspy.primitives.sandbox_guest"

@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Iterator
 
-from ..wire.limits import MAX_OUTPUT_FILES
+from ..protocol.limits import MAX_OUTPUT_FILES
 from .inbox import Inbox
 
 _CLOCK_TICK_NS = 10_000_000

@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ..wire import errors, values
-from ..wire.messages import Need, Resume
+from ..protocol import errors, values
+from ..protocol.messages import Need, Resume
 from . import dspy_internals
 from .inbox import Inbox
 from .link import Link

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from ..wire import values
+from ..protocol import values
 
 _MANY_OBJECTS = 20_000
 

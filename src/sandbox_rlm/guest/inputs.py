@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..wire.messages import Execute
+from ..protocol.messages import Execute
 from .inbox import Inbox, collector_paused
 
 _MAY_CHANGE = frozenset({list, dict, set, bytearray, tuple})  # a tuple through what it holds

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from ..wire.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
-from ..wire.messages import NO_BODY, Answer, Execute, Message, Request, decode, encode
+from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
+from ..protocol.messages import NO_BODY, Answer, Execute, Message, Request, decode, encode
 
 
 class Link:

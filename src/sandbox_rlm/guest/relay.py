@@ -12,10 +12,10 @@ import signal
 import sys
 import time
 
-from ..wire.clip import Clip
-from ..wire.limits import HEARTBEAT_SECONDS, MAX_LINE, MAX_PRINTED, KiB
-from ..wire.lines import LineBuffer, ProtocolError
-from ..wire.messages import Alive, Died, Done, Execute, Interrupt, Output, Ready, decode, encode, opening
+from ..protocol.clip import Clip
+from ..protocol.limits import HEARTBEAT_SECONDS, MAX_LINE, MAX_PRINTED, KiB
+from ..protocol.lines import LineBuffer, ProtocolError
+from ..protocol.messages import Alive, Died, Done, Execute, Interrupt, Output, Ready, decode, encode, opening
 from .worker import Worker
 
 _PIPE_SIZE = 16 * os.sysconf("SC_PAGESIZE")

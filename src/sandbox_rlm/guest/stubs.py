@@ -6,9 +6,9 @@ import typing
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..wire import errors, values
-from ..wire.messages import NO_BODY, Call, Execute
-from ..wire.refusal import TooLarge, Unsendable
+from ..protocol import errors, values
+from ..protocol.messages import NO_BODY, Call, Execute
+from ..protocol.refusal import TooLarge, Unsendable
 from .inbox import Inbox
 from .link import Link
 

@@ -5,7 +5,7 @@ import linecache
 import os
 import traceback
 
-from ..wire.refusal import Unsendable
+from ..protocol.refusal import Unsendable
 
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)), "sandbox_rlm/")  # as source, and as the host's bytecode
 _DSPY_BRIDGE = "dspy/primitives/sandbox_guest.py"

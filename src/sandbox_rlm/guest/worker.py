@@ -9,10 +9,10 @@ import types
 import warnings
 from typing import Any, NoReturn
 
-from ..wire import values
-from ..wire.clip import Clip
-from ..wire.messages import NO_BODY, Answer, Done, Execute, Request
-from ..wire.refusal import Unsendable
+from ..protocol import values
+from ..protocol.clip import Clip
+from ..protocol.messages import NO_BODY, Answer, Done, Execute, Request
+from ..protocol.refusal import Unsendable
 from .cell import Cell
 from .files import Files
 from .imports import Importer, describe_guest

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 
 from ..log import logger
-from ..wire.clip import Clip
-from ..wire.limits import MAX_PRINTED
+from ..protocol.clip import Clip
+from ..protocol.limits import MAX_PRINTED
 
 _CATCH_UP_SECONDS = 0.5
 

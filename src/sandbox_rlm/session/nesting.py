@@ -5,20 +5,20 @@ import math
 import threading
 from collections.abc import Callable
 
-from ..machine import Ended
+from ..connection import Ended
 
 MAX_NESTED = 8
 NESTED_QUOTA_SECONDS = 30
 
-_parent: contextvars.ContextVar["Nest | None"] = contextvars.ContextVar("sandbox_rlm_parent", default=None)
+_parent: contextvars.ContextVar["SessionTree | None"] = contextvars.ContextVar("sandbox_rlm_parent", default=None)
 
 
-class Nest:
+class SessionTree:
     """One session's place in the tree of sessions under a top-level call."""
 
     def __init__(self) -> None:
-        self._parent: Nest | None = None
-        self._children: dict[Nest, Callable[[], None]] = {}
+        self._parent: SessionTree | None = None
+        self._children: dict[SessionTree, Callable[[], None]] = {}
         self._slots = threading.Semaphore(MAX_NESTED)  # the whole tree shares its root's
         self._lock = threading.Lock()
         self._has_left = False

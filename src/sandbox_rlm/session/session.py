@@ -13,19 +13,19 @@ from dataclasses import dataclass
 
 from .. import backends, dspy_internals
 from ..backends.base import Spec
+from ..connection import SESSION_TAG, Connection, Ended, Event, Expired
 from ..dspy_internals import Tool
 from ..log import logger
-from ..machine import SESSION_TAG, Ended, Event, Expired, Machine
 from ..options import Options
-from ..shipping import files, parcels
-from ..shipping.inputs import Changes, Inputs
-from ..shipping.outputs import Outputs
-from ..shipping.packages import Packages
-from ..wire.lines import ProtocolError
-from ..wire.messages import NO_BODY, Call, Done, Execute, Need, Resume, encode
+from ..protocol.lines import ProtocolError
+from ..protocol.messages import NO_BODY, Call, Done, Execute, Need, Resume, encode
+from ..transfer import files, uploads
+from ..transfer.inputs import Changes, Inputs
+from ..transfer.outputs import Outputs
+from ..transfer.packages import Packages
 from . import signatures
 from .live_output import LiveOutput
-from .nesting import Nest
+from .nesting import SessionTree
 from .step import Step
 from .tools import Invoke, ToolServer
 
@@ -51,7 +51,7 @@ class Report:
 class _Running:
     """A machine, and what lives as long as it does."""
 
-    def __init__(self, machine: Machine, options: Options, nest: Nest) -> None:
+    def __init__(self, machine: Connection, options: Options, nest: SessionTree) -> None:
         self.machine = machine
         self.tools = ToolServer(machine, nest)
         self.packages = Packages(options.packages, machine)
@@ -81,7 +81,7 @@ class Session:
         self._guest_tools: Mapping[str, Tool] | None = {}
         self._outputs: Outputs | None = None
         self._live_output = LiveOutput()
-        self._nest = Nest()
+        self._nest = SessionTree()
 
     @property
     def sandbox_id(self) -> str | None:
@@ -174,7 +174,7 @@ class Session:
         self.backend_name = backend.name
         lease, patience = options.sandbox_timeout, options.start_timeout
         spec = Spec(options.template, options.network, options.env, math.ceil(lease), {SESSION_TAG: self.id})
-        machine = Machine(backend, spec, lease, patience, self._nest.longest_quota_wait)
+        machine = Connection(backend, spec, lease, patience, self._nest.longest_quota_wait)
         self._running = running = _Running(machine, options, self._nest)
         with machine.lease.held():
             if self._ended:  # shut down from another thread, before there was a machine to close
@@ -186,8 +186,8 @@ class Session:
             except (OSError, ImportError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
 
-    def _request(self, step: Step, job: Job, machine: Machine) -> bytes:
-        body, pieces = parcels.wrap(job.inputs.take_chunks(), machine) if job.inputs.encoded else (NO_BODY, [])
+    def _request(self, step: Step, job: Job, machine: Connection) -> bytes:
+        body, pieces = uploads.wrap(job.inputs.take_chunks(), machine) if job.inputs.encoded else (NO_BODY, [])
         prelude, code = dspy_internals.split_prelude(job.code)
         tools = None if job.tools == self._guest_tools else [signatures.describe(*tool) for tool in job.tools.items()]
         request = Execute(
@@ -204,7 +204,7 @@ class Session:
         )
         return encode(request, body)
 
-    def _settle(self, step: Step, job: Job, machine: Machine) -> str | None:
+    def _settle(self, step: Step, job: Job, machine: Connection) -> str | None:
         """What follows any step that got to its end, even by Ctrl-C. Gives the trouble with its outputs, if any."""
         self._live_output.catch_up()
         if (result := machine.channel.result_of(step.number)) is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import dspy_internals, keys, values
 from ..dspy_internals import Tool
-from ..wire.refusal import Unsendable
+from ..protocol.refusal import Unsendable
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 _LONGEST_DEFAULT = 200

@@ -4,10 +4,10 @@ import math
 import time
 from collections.abc import Callable
 
-from ..machine import Channel, Ended, Event
-from ..wire.limits import HEARTBEAT_SECONDS, MiB
-from ..wire.lines import ProtocolError
-from ..wire.messages import Done, Interrupt, encode
+from ..connection import Channel, Ended, Event
+from ..protocol.limits import HEARTBEAT_SECONDS, MiB
+from ..protocol.lines import ProtocolError
+from ..protocol.messages import Done, Interrupt, encode
 
 _GRACE_SECONDS = 4
 _SLOWEST_READING = 10 * MiB  # a second

@@ -10,16 +10,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from .. import dspy_internals, keys, values
+from ..connection import Connection, Ended, broken_protocol
 from ..dspy_internals import Tool
-from ..machine import Ended, Machine, broken_protocol
-from ..shipping import parcels
-from ..wire import errors
-from ..wire.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
-from ..wire.lines import ProtocolError
-from ..wire.messages import Answer, Call, encode
-from ..wire.values import loads
+from ..protocol import errors
+from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
+from ..protocol.lines import ProtocolError
+from ..protocol.messages import Answer, Call, encode
+from ..protocol.values import loads
+from ..transfer import uploads
 from . import signatures
-from .nesting import Nest
+from .nesting import SessionTree
 
 Invoke = Callable[[str, list[Any], dict[str, Any]], Any]
 
@@ -46,7 +46,7 @@ def run_tool(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 class ToolServer:
-    def __init__(self, machine: Machine, nest: Nest) -> None:
+    def __init__(self, machine: Connection, nest: SessionTree) -> None:
         self._machine = machine
         self._channel = machine.channel
         self._nest = nest
@@ -106,7 +106,7 @@ class ToolServer:
                     raise
                 except Exception as error:
                     failed, body = True, _encode_error(error, tools)
-                body, pieces = parcels.wrap([body], self._machine)
+                body, pieces = uploads.wrap([body], self._machine)
             self._channel.send(encode(Answer(id, failed, pieces), body))
         except ProtocolError as error:
             self._channel.end(broken_protocol(error))

@@ -12,21 +12,21 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from ..connection import Connection
 from ..log import logger
-from ..machine import Machine
-from ..wire.values import loads
+from ..protocol.values import loads
 from . import host_dspy
 from .guest_python import GuestPython
-from .parcels import PIECE, Parcel
+from .uploads import PIECE, ChunkedUpload
 from .wheels import Wheels
 
 Layer = tuple[str, list[str]]  # its name and its pieces
 
 
 class Packages:
-    def __init__(self, requested: Sequence[str], machine: Machine) -> None:
+    def __init__(self, requested: Sequence[str], connection: Connection) -> None:
         self._requested = [str(Requirement(text)) for text in requested]
-        self._machine = machine
+        self._connection = connection
         self._pins: str | None = None
         self._uploaded: dict[str, list[str]] = {}
         self._failure: ImportError | None = None
@@ -35,10 +35,10 @@ class Packages:
     def install_requested(self, until: float) -> None:
         if not self._requested:
             return
-        guest = GuestPython.read(self._machine.ask("describe", until=until))
+        guest = GuestPython.read(self._connection.ask("describe", until=until))
         if not guest.satisfies(self._requested):
             layer = self._upload("packages", lambda: self._build(self._requested, guest, until), until)
-            self._machine.ask("install", *layer, until=until)
+            self._connection.ask("install", *layer, until=until)
 
     def layers_for_import(self, module: str, description: bytes, until: float) -> list[Layer]:
         guest = GuestPython.read(loads(description))
@@ -65,7 +65,7 @@ class Packages:
         return layers
 
     def _build(self, requirements: Sequence[str], guest: GuestPython, until: float) -> Path:
-        wheels = Wheels(guest, until, self._machine.channel.raise_if_ended)
+        wheels = Wheels(guest, until, self._connection.raise_if_ended)
         if self._pins is None:
             # Resolved together, once, so that the layers agree whichever is imported first.
             preferred = dict(host_dspy.installed_versions())
@@ -80,7 +80,7 @@ class Packages:
     def _upload(self, name: str, build: Callable[[], Path], until: float) -> Layer:
         if name not in self._uploaded:
             with build().open("rb") as archive:
-                parcel: Any = Parcel(self._machine, name, until)
-                shutil.copyfileobj(archive, parcel, PIECE)
-            self._uploaded[name] = parcel.finish()
+                upload: Any = ChunkedUpload(self._connection, name, until)
+                shutil.copyfileobj(archive, upload, PIECE)
+            self._uploaded[name] = upload.finish()
         return name, self._uploaded[name]

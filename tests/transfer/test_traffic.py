@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sandbox_rlm.machine import command
+from sandbox_rlm.connection import command
 from tests.support import error_of, run_python, terminal
 
 LOGS = "".join(

@@ -39,7 +39,7 @@ def _archive(as_bytecode: bool) -> str:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("_sandbox_rlm/__init__.py", "")
-        for package in ("guest", "wire"):
+        for package in ("guest", "protocol"):
             for file in resources.files("sandbox_rlm").joinpath(package).iterdir():
                 if file.name.endswith(".py"):
                     name, source = f"sandbox_rlm/{package}/{file.name}", file.read_bytes()

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from ..wire import values
-from ..wire.clip import Clip
-from ..wire.limits import MAX_FIELDS, MAX_LINE, KiB
-from ..wire.lines import LineBuffer, ProtocolError
-from ..wire.messages import (
+from ..protocol import values
+from ..protocol.clip import Clip
+from ..protocol.limits import MAX_FIELDS, MAX_LINE, KiB
+from ..protocol.lines import LineBuffer, ProtocolError
+from ..protocol.messages import (
     Alive,
     Answer,
     Call,

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import values
-from ..wire.leaves import LEAVES
-from ..wire.limits import MAX_INPUTS
-from ..wire.refusal import TooLarge, Unsendable
+from ..protocol.leaves import LEAVES
+from ..protocol.limits import MAX_INPUTS
+from ..protocol.refusal import TooLarge, Unsendable
 
 Fingerprint = tuple[int, Any]  # the length of a value's pickle, and something to compare
 

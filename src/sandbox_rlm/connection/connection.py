@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from ..backends.base import Backend, BackendError, Sandbox, SandboxGone, Spec, Throttled, TryAgain
 from ..log import logger
-from ..wire import values
-from ..wire.lines import ProtocolError
+from ..protocol import values
+from ..protocol.lines import ProtocolError
 from . import command
 from .channel import Channel, Ended, Pending
 from .lease import Lease
@@ -30,7 +30,7 @@ _DELETE_PATIENCE = 8
 _PROBE_SECONDS = 3
 
 
-class Machine:
+class Connection:
     def __init__(self, backend: Backend, spec: Spec, lease_seconds: float, patience: float, quota_wait: float) -> None:
         """The start and each later transfer may take `patience` seconds, and the wait for a sandbox `quota_wait`."""
         self.sandbox: Sandbox | None = None
@@ -187,3 +187,9 @@ class Machine:
     def __str__(self) -> str:
         ids = f"sandbox_id={self.sandbox.id if self.sandbox else None}, session_id={self._spec.tags[SESSION_TAG]}"
         return f"the {self._backend.name} sandbox ({ids})"
+
+    def raise_if_ended(self) -> None:
+        self.channel.raise_if_ended()
+
+    def finishes_by(self, pending: Pending[Any], until: float) -> bool:
+        return self.channel.finishes_by(pending, until)

@@ -10,9 +10,9 @@ import dspy
 import pytest
 
 from sandbox_rlm import SandboxInterpreter
-from sandbox_rlm.shipping import host_dspy
-from sandbox_rlm.shipping.guest_python import GuestPython
-from sandbox_rlm.shipping.wheels import Wheels
+from sandbox_rlm.transfer import host_dspy
+from sandbox_rlm.transfer.guest_python import GuestPython
+from sandbox_rlm.transfer.wheels import Wheels
 from tests.support import error_of, needs_dspy_35, run_python, run_rlm, terminal
 
 

@@ -17,7 +17,7 @@ _exiting = False
 
 
 class Loop:
-    """Runs `main` until it returns or is stopped, then `unwind`, then the synchronous `last_rites`.
+    """Runs `main` until it returns or is stopped, then `unwind`, then the synchronous `final_cleanup`.
 
     All of the clean-up happens on this thread, which already exists when the interpreter is exiting and will start
     no other.
@@ -27,14 +27,14 @@ class Loop:
         self,
         main: Callable[[], Coroutine[Any, Any, None]],
         unwind: Callable[[], Coroutine[Any, Any, None]],
-        last_rites: Callable[[], None],
+        final_cleanup: Callable[[], None],
     ) -> None:
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(
-            target=self._run, args=(main, unwind, last_rites), name="sandbox-rlm", daemon=True
+            target=self._run, args=(main, unwind, final_cleanup), name="sandbox-rlm", daemon=True
         )
 
     def start(self) -> None:
@@ -65,7 +65,7 @@ class Loop:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(timeout)
 
-    def _run(self, main: Callable[[], Any], unwind: Callable[[], Any], last_rites: Callable[[], None]) -> None:
+    def _run(self, main: Callable[[], Any], unwind: Callable[[], Any], final_cleanup: Callable[[], None]) -> None:
         async def live() -> None:
             task = asyncio.create_task(asyncio.sleep(0) if self._stop.is_set() else main())
             task.add_done_callback(lambda _: self._stop.set())
@@ -79,7 +79,7 @@ class Loop:
             self._loop.run_until_complete(live())
         finally:
             self._loop.close()
-            last_rites()
+            final_cleanup()
             _running.discard(self)
 
 

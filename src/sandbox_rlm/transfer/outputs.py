@@ -7,12 +7,12 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
+from ..connection import Connection
 from ..log import logger
-from ..machine import Machine
-from ..wire.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES, MiB
-from ..wire.lines import ProtocolError
+from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES, MiB
+from ..protocol.lines import ProtocolError
 from .files import Span, read_spans
-from .parcels import PIECE
+from .uploads import PIECE
 
 _MAX_FOLDER_DEPTH = 16
 _FILES_PER_REQUEST = 500
@@ -28,7 +28,7 @@ class Outputs:
         self._unsaved: dict[str, list[int]] = {}
         self._saved: dict[str, list[int]] = {}  # size and version; what the guest later deletes stays
 
-    def fetch(self, listing: dict[str, list[int]] | None, machine: Machine) -> str | None:
+    def fetch(self, listing: dict[str, list[int]] | None, connection: Connection) -> str | None:
         """Save what is new. Whatever could not be saved is reported after every step until the model deals with it."""
         if listing is not None:
             if len(listing) > MAX_OUTPUT_FILES + 1 or any(len(each) != 2 or each[0] < 0 for each in listing.values()):
@@ -37,14 +37,14 @@ class Outputs:
         if not self._unsaved:
             return None
         problems: dict[str, str] = {}
-        until = machine.deadline()
+        until = connection.deadline()
         for batch in _batches({name: self._unsaved[name][0] for name in self._admit(problems)}):
             try:
-                self._save(batch, machine, until)
+                self._save(batch, connection, until)
             except OSError:
                 for name in batch:  # find the one at fault
                     try:
-                        self._save({name: batch[name]}, machine, until)
+                        self._save({name: batch[name]}, connection, until)
                     except OSError as error:
                         problems[name] = error.strerror or str(error)
         if not problems:
@@ -68,20 +68,20 @@ class Outputs:
                 sizes[name], total = size, total + growth
                 yield name
 
-    def _save(self, batch: dict[str, int], machine: Machine, until: float) -> None:
+    def _save(self, batch: dict[str, int], connection: Connection, until: float) -> None:
         """A batch is many small files or one large one. A file takes its name only when it is whole."""
         if not self._directory.exists():
             self._directory.mkdir(parents=True)
             logger.info("Saving the sandbox's outputs in %s", self._directory)
         spans: list[Span] = [(f"outputs/{name}", 0, min(size, PIECE)) for name, size in batch.items()]
-        for (name, size), first in zip(batch.items(), read_spans(spans, machine, until), strict=True):
+        for (name, size), first in zip(batch.items(), read_spans(spans, connection, until), strict=True):
             partial = self._directory / f".partial-{uuid.uuid4().hex}"
             try:
                 with partial.open("wb") as file:
                     file.write(first)
                     for offset in range(PIECE, size, PIECE):
                         span = f"outputs/{name}", offset, min(size - offset, PIECE)
-                        file.write(read_spans([span], machine, until)[0])
+                        file.write(read_spans([span], connection, until)[0])
                 partial.replace(self._make_way_for(name))
             finally:
                 partial.unlink(missing_ok=True)

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox_rlm import values as host_values
-from sandbox_rlm.wire.lines import ProtocolError
-from sandbox_rlm.wire.refusal import TooDeep, TooLarge, Unsendable
-from sandbox_rlm.wire.values import TAG, dumps, loads
+from sandbox_rlm.protocol.lines import ProtocolError
+from sandbox_rlm.protocol.refusal import TooDeep, TooLarge, Unsendable
+from sandbox_rlm.protocol.values import TAG, dumps, loads
 from tests.samples import AMBIGUOUS_HOUR, UNCHANGED, exactly
 
 text = st.text(st.characters()) | st.sampled_from([TAG, "of", "\ud83d\ude00"])

@@ -8,7 +8,7 @@ import pydantic
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from ..wire.lines import ProtocolError
+from ..protocol.lines import ProtocolError
 
 _MANYLINUX = (17, 28, *range(31, 41))  # the glibc 2.x versions that uv has a name for
 

@@ -6,10 +6,10 @@ import uuid
 import zlib
 from collections.abc import Sequence
 
+from ..connection import Connection, Pending
 from ..log import logger
-from ..machine import Machine, Pending
-from ..wire.limits import KiB, MiB
-from ..wire.messages import NO_BODY
+from ..protocol.limits import KiB, MiB
+from ..protocol.messages import NO_BODY
 
 PIECE = 4 * MiB
 _LARGEST_INLINE = 64 * KiB
@@ -17,21 +17,21 @@ _UPLOADS_AT_ONCE = 3
 _QUIET_SECONDS = 2
 
 
-def wrap(chunks: Sequence[bytes], machine: Machine) -> tuple[bytes, list[str]]:
+def wrap(chunks: Sequence[bytes], connection: Connection) -> tuple[bytes, list[str]]:
     """A message's body and pieces: the data itself if it is small, or else the names it was uploaded under."""
     if sum(map(len, chunks)) <= _LARGEST_INLINE:
         return b"".join(chunks), []
-    parcel = Parcel(machine, "data", machine.deadline())
+    upload = ChunkedUpload(connection, "data", connection.deadline())
     for chunk in chunks:
-        parcel.write(chunk)
-    return NO_BODY, parcel.finish()
+        upload.write(chunk)
+    return NO_BODY, upload.finish()
 
 
-class Parcel:
+class ChunkedUpload:
     """A file to write to. Compression runs on the writer's thread while earlier pieces are on their way."""
 
-    def __init__(self, machine: Machine, what: str, until: float) -> None:
-        self._machine = machine
+    def __init__(self, connection: Connection, what: str, until: float) -> None:
+        self._connection = connection
         self._what = what
         self._until = until
         self._buffer = bytearray()
@@ -61,20 +61,20 @@ class Parcel:
 
     def _send(self) -> None:
         name, data, self._buffer = uuid.uuid4().hex, bytes(self._buffer), bytearray()
-        assert self._machine.sandbox
-        if not self._machine.sandbox.is_local and _compression_pays(data):
+        assert self._connection.sandbox
+        if not self._connection.sandbox.is_local and _compression_pays(data):
             name, data = f"{name}.z", zlib.compress(data, 3)
         self._wait_until_only(_UPLOADS_AT_ONCE - 1)
-        self._uploads.append(self._machine.upload(name, data, self._until))
+        self._uploads.append(self._connection.upload(name, data, self._until))
         self._names.append(name)
 
     def _wait_until_only(self, remaining: int) -> None:
         while len(self._uploads) > remaining:
-            self._machine.channel.finishes_by(self._uploads[0], min(self._speak_at, self._until))
+            self._connection.finishes_by(self._uploads[0], min(self._speak_at, self._until))
             if time.monotonic() >= self._speak_at:
                 logger.warning("Uploading %s to the sandbox: %.1f MiB so far", self._what, self._written / MiB)
                 self._speak_at = time.monotonic() + 5 * _QUIET_SECONDS
-            self._machine.wait(self._uploads.popleft(), self._until, f"upload {self._what}")
+            self._connection.wait(self._uploads.popleft(), self._until, f"upload {self._what}")
 
 
 def _compression_pays(data: bytes) -> bool:

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox_rlm.machine import Channel
-from sandbox_rlm.wire.clip import Clip
-from sandbox_rlm.wire.lines import LineBuffer, ProtocolError
-from sandbox_rlm.wire.messages import Alive, Answer, Call, Died, Done, Need, Output, Ready, Resume, decode, encode
-from sandbox_rlm.wire.values import dumps
+from sandbox_rlm.connection import Channel
+from sandbox_rlm.protocol.clip import Clip
+from sandbox_rlm.protocol.lines import LineBuffer, ProtocolError
+from sandbox_rlm.protocol.messages import Alive, Answer, Call, Died, Done, Need, Output, Ready, Resume, decode, encode
+from sandbox_rlm.protocol.values import dumps
 
 words = st.text()
 messages = st.one_of(

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
+from ..connection import Connection
 from ..log import logger
-from ..machine import Machine
-from ..wire.limits import MAX_OUTPUT_BYTES, MiB
-from ..wire.lines import ProtocolError
-from .parcels import PIECE, Parcel
+from ..protocol.limits import MAX_OUTPUT_BYTES, MiB
+from ..protocol.lines import ProtocolError
+from .uploads import PIECE, ChunkedUpload
 
 Source = str | os.PathLike[str] | bytes
 Span = tuple[str, int, int]  # a path, an offset and a length
@@ -43,11 +43,11 @@ def check_sources(files: Mapping[str, Source]) -> None:
             )
 
 
-def send(files: Mapping[str, Source], machine: Machine, until: float, folders: Sequence[str] = ()) -> None:
+def send(files: Mapping[str, Source], connection: Connection, until: float, folders: Sequence[str] = ()) -> None:
     if not (files or folders):
         return
-    parcel: Any = Parcel(machine, "files", until)
-    with tarfile.TarFile(fileobj=parcel, mode="w", copybufsize=MiB) as archive:
+    upload: Any = ChunkedUpload(connection, "files", until)
+    with tarfile.TarFile(fileobj=upload, mode="w", copybufsize=MiB) as archive:
         for folder in folders:
             archive.addfile(_member(folder, tarfile.DIRTYPE))
         for name, source in files.items():
@@ -56,13 +56,13 @@ def send(files: Mapping[str, Source], machine: Machine, until: float, folders: S
             else:
                 root = Path(os.path.realpath(_host(source)))
                 _add(archive, name, root, root)
-    machine.ask("unpack", parcel.finish(), until=until)
+    connection.ask("unpack", upload.finish(), until=until)
 
 
-def read(path: str, machine: Machine) -> bytes:
-    contents, until = io.BytesIO(), machine.deadline()
+def read(path: str, connection: Connection) -> bytes:
+    contents, until = io.BytesIO(), connection.deadline()
     while True:
-        [data] = read_spans([(path, contents.tell(), PIECE)], machine, until)
+        [data] = read_spans([(path, contents.tell(), PIECE)], connection, until)
         contents.write(data)
         if contents.tell() > MAX_OUTPUT_BYTES:
             raise OSError(errno.EFBIG, f"read_file reads at most {MAX_OUTPUT_BYTES // MiB} MiB. Split the file", path)
@@ -70,9 +70,9 @@ def read(path: str, machine: Machine) -> bytes:
             return contents.getvalue()
 
 
-def read_spans(spans: list[Span], machine: Machine, until: float) -> list[bytes]:
+def read_spans(spans: list[Span], connection: Connection, until: float) -> list[bytes]:
     """The host asks for a piece at a time, so a large file never holds up the channel."""
-    parts = machine.ask("read", spans, until=until)
+    parts = connection.ask("read", spans, until=until)
     if type(parts) is not list or len(parts) != len(spans):
         raise ProtocolError("a malformed file")
     if any(type(part) is not bytes or len(part) > length for part, (_, _, length) in zip(parts, spans, strict=True)):
