@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 from ..log import logger
-from .base import Backend, BackendError, Listing, Receiver, Sandbox, SandboxGone, Spec, Throttled, TryAgain
+from .base import Backend, BackendError, DiskFull, Listing, Receiver, Sandbox, SandboxGone, Spec, Throttled, TryAgain
 from .e2b import E2BBackend
 from .local import LocalBackend
 from .superserve import SuperserveBackend
@@ -13,6 +13,7 @@ from .superserve import SuperserveBackend
 __all__ = [
     "Backend",
     "BackendError",
+    "DiskFull",
     "E2BBackend",
     "Listing",
     "LocalBackend",

@@ -1,4 +1,7 @@
-"""What a backend is: a way to get a machine and run one Python process on it. It knows nothing of steps or JSON."""
+"""What a backend is: a way to get a machine, run Python on it and delete it. It knows nothing of steps or JSON.
+
+`Backend` and `Sandbox` are required. The other protocols are abilities that a backend has if it has their methods.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +27,10 @@ class SandboxGone(BackendError):
     """The sandbox no longer exists."""
 
 
+class DiskFull(BackendError):
+    """An upload found no room. The sandbox is still usable."""
+
+
 @dataclass(frozen=True)
 class Spec:
     """The sandbox to make."""
@@ -34,6 +41,8 @@ class Spec:
     lease: int
     """Seconds after which the provider deletes the sandbox, unless it is renewed."""
     tags: Mapping[str, str]
+    idempotency_key: str = ""
+    """The same for attempts that may share one sandbox."""
 
 
 @dataclass(frozen=True)
@@ -50,27 +59,27 @@ class Sandbox(Protocol):
 
     id: str
     is_local: bool = False
-    """It runs the host's own Python on the host's disk, so bytecode is portable and compression is wasted."""
+    """It runs the host's own Python on the host's disk, so bytecode is portable and nothing expires."""
+    is_nearby: bool = False
+    """Bytes reach it faster than they can be compressed. A local sandbox always is."""
     must_shut_sockets: bool = False
-    """The provider cannot turn the network off, so the worker has to."""
+    """The provider cannot turn the network off, so the guest has to."""
+    can_reattach: bool = False
+    """A process that detaches itself outlives its connection, and `run` may be called again to reach it."""
+    memory_advice: str = "Use a sandbox with more memory."
+    """One sentence that tells the user how to get more."""
 
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
-        """Start Python with `arguments`, an open stdin and no time limit. Output may be cut anywhere."""
+        """Start Python with `arguments`, an open stdin and no time limit. Output may be cut anywhere.
 
-    async def send(self, data: bytes) -> None:
-        """Write to the process's stdin. Calls never overlap."""
-
-    async def wait(self) -> str:
-        """Wait for the process to end, and say how it did: "exit status 127". Raise if the connection is lost."""
-
-    async def upload(self, path: str, data: bytes) -> None:
-        """Write a file of at most a few MiB at an absolute path, making its parents.
-
-        Calls may overlap. The guest has a say in the path, so it must never lead outside the sandbox.
+        A second call first lets go of the earlier process, whose connection may be dead, without waiting for it.
         """
 
-    async def renew(self, seconds: int) -> None:
-        """Make the sandbox live for `seconds` from now. Raise `SandboxGone` if it is too late."""
+    async def send(self, data: bytes) -> None:
+        """Write to the stdin of the latest process. Calls never overlap, and `data` is UTF-8."""
+
+    async def wait(self) -> str:
+        """Wait for the latest process to end, and say how: "exit status 127". Raise if the connection is lost."""
 
     async def close(self) -> None:
         """Delete the sandbox and release its connections. Called once, possibly without `run`."""
@@ -85,7 +94,32 @@ class Backend(Protocol):
     async def create(self, spec: Spec) -> Sandbox:
         """Make one sandbox, in one attempt."""
 
-    # These two are synchronous because they also run at exit, when asyncio can no longer resolve host names.
+
+@runtime_checkable
+class CanUpload(Protocol):
+    """A sandbox with a way for files that is faster than stdin."""
+
+    async def upload(self, path: str, data: bytes) -> None:
+        """Write a file of at most a few MiB at an absolute path, making its parents.
+
+        Calls may overlap. The guest has a say in the path, so it must never lead outside the sandbox.
+        """
+
+
+@runtime_checkable
+class CanRenew(Protocol):
+    """A sandbox that ends by itself when its lease runs out."""
+
+    async def renew(self, seconds: int) -> None:
+        """Make the sandbox live for `seconds` from now. Raise `SandboxGone` if it is too late."""
+
+
+@runtime_checkable
+class CanList(Protocol):
+    """A backend whose sandboxes can outlive the host.
+
+    These methods are synchronous because they also run at exit, when asyncio can no longer resolve host names.
+    """
 
     def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
         """Every sandbox that carries all of `tags`."""
