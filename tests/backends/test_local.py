@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import sandbox_rlm
-from sandbox_rlm.backends.base import Backend, BackendError, SandboxGone, Spec
+from sandbox_rlm.backends.base import Backend, BackendError, DiskFull, SandboxGone, Spec
 from sandbox_rlm.backends.local import LocalBackend, macos, policy, proof, sandbox
 from sandbox_rlm.backends.local.plan import Plan
 
@@ -464,6 +464,16 @@ class TestUpload:
         asyncio.run(main())
         assert secret.read_text() == "decoy"
 
+    def test_a_full_disk_is_told_apart(self, monkeypatch):
+        monkeypatch.setattr(sandbox.scratch, "write_file", lambda *_: Path("/dev/full").write_bytes(b"x"))
+
+        async def main():
+            async with started("input()") as guest:
+                await guest.box.upload("/anywhere", b"x")
+
+        with pytest.raises(DiskFull, match="No space"):
+            asyncio.run(main())
+
 
 class TestMemory:
     def test_allocating_past_the_cap_is_a_memory_error(self):
@@ -479,14 +489,23 @@ class TestMemory:
         """
         assert check(code, memory_mb=128) == "refused\nrefused\n"
 
-    def test_shared_mappings_and_children_count_together(self, kernel):
+    def test_children_that_pass_the_cap_together_are_killed_and_the_first_process_lives(self, kernel):
         code = """
             import mmap
-            os.fork(), os.fork()
-            shared = mmap.mmap(-1, 2**25)
-            shared[::4096] = bytes(2**13)
-            time.sleep(30)
+            for _ in range(4):
+                if os.fork() == 0:
+                    os.setsid()
+                    shared = mmap.mmap(-1, 2**25)
+                    shared[::4096] = bytes(2**13)
+                    time.sleep(30)
+                    os._exit(0)
+            assert [os.wait()[1] for _ in range(4)] == [signal.SIGKILL] * 4
+            subprocess.run("true", check=True)
         """
+        check(code, memory_mb=64)
+
+    def test_the_sandbox_ends_if_the_first_process_alone_is_over(self):
+        code = "import mmap; shared = mmap.mmap(-1, 2**27); shared[::4096] = bytes(2**15); time.sleep(30)"
         assert "more than 64 MiB" in run(code, memory_mb=64).outcome
 
     def test_pages_shared_by_forks_count_once(self):

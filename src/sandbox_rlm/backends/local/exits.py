@@ -1,10 +1,20 @@
-"""Learning that a process has ended, without polling, threads or SIGCHLD."""
+"""Ending processes, and learning that one has ended without polling, threads or SIGCHLD."""
 
 import os
 import select
 import sys
 
 from sandbox_rlm.guest import seccomp
+
+_SIGKILL = 9
+
+
+def kill(targets: list[int]) -> None:
+    for target in targets:
+        try:  # noqa: SIM105
+            os.kill(target, _SIGKILL)
+        except (ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies.
+            pass
 
 
 def watch_exit(pid: int) -> int:

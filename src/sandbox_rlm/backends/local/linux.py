@@ -6,6 +6,7 @@ import select
 import struct
 
 from sandbox_rlm.backends.local import landlock, namespaces, scratch, syscalls
+from sandbox_rlm.backends.local.exits import kill
 from sandbox_rlm.backends.local.plan import Plan
 from sandbox_rlm.backends.local.proof import prove_then_exec
 from sandbox_rlm.guest import seccomp
@@ -67,31 +68,34 @@ def exec_confined(plan: Plan, port: int, outsiders: list[int], isolated: bool) -
 def kill_all(plan: Plan, keeper: int) -> None:
     """Kill until no child is left. Orphans become our children, so that means no descendant is."""
     # With namespaces this is enough, and saves the search: they end with their first process.
-    _kill([keeper, -keeper])
+    kill([keeper, -keeper])
     os.waitpid(keeper, 0)
     _reap(-keeper, 0)
     while _reap(-1, os.WNOHANG):
-        _kill(_descendants())
+        kill(_descendants())
         select.select([], [], [], _SECONDS_TO_DIE)
 
 
-def is_over_memory(plan: Plan) -> bool:
+def own_pid() -> int:
+    """This process's id as the supervisor sees it, also from inside a namespace."""
+    return int(os.readlink("/proc/self"))
+
+
+def guest_processes(plan: Plan, keeper: int, first: int) -> list[int]:
+    # With namespaces the first process's parent is a second keeper, whose death would end them all.
+    keepers = (keeper, _parent(first))
+    return [pid for pid in _descendants() if pid not in keepers]
+
+
+def is_over_memory(plan: Plan, pids: list[int]) -> bool:
     """Whether the processes together hold too much. One that only allocates gets its MemoryError first."""
     allowed = plan.memory + plan.memory // 4
-    resident = {pid: _bytes(f"/proc/{pid}/status", (b"RssAnon:", b"RssShmem:")) for pid in _descendants()}
+    resident = {pid: _bytes(f"/proc/{pid}/status", (b"RssAnon:", b"RssShmem:")) for pid in pids}
     if sum(resident.values()) <= allowed:
         return False
     # That counted the pages of a forked process twice. The exact figure is slower to get, and a process can hide it.
     shares = (_bytes(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) for pid in resident)
     return sum(share or rough for share, rough in zip(shares, resident.values(), strict=True)) > allowed
-
-
-def _kill(targets: list[int]) -> None:
-    for target in targets:
-        try:  # noqa: SIM105
-            os.kill(target, _SIGKILL)
-        except ProcessLookupError:
-            pass
 
 
 def _reap(children: int, options: int) -> bool:
@@ -133,9 +137,13 @@ def _children(pid: int) -> list[int]:
 def _children_by_parent() -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        if after_name := _read(f"/proc/{name}/stat").rpartition(b")")[2].split():
-            children.setdefault(int(after_name[1]), []).append(int(name))
+        children.setdefault(_parent(int(name)), []).append(int(name))
     return children
+
+
+def _parent(pid: int) -> int:
+    after_name = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return int(after_name[1]) if after_name else 0
 
 
 def _bytes(path: str, fields: tuple[bytes, ...]) -> int:

@@ -6,6 +6,7 @@ import struct
 import sys
 
 from sandbox_rlm.backends.local import proof, scratch
+from sandbox_rlm.backends.local.exits import kill
 from sandbox_rlm.backends.local.plan import Plan
 
 _SANDBOX_EXEC = "/usr/bin/sandbox-exec"
@@ -37,7 +38,6 @@ _NETWORK = """
 _FILTER_PATH = 1
 _MOST_PROCESSES = 100_000
 _USAGE_SIZE, _FOOTPRINT_OFFSET = 96, 72
-_SIGKILL = 9
 
 _libc = ctypes.CDLL(None)
 
@@ -77,20 +77,24 @@ def kill_all(plan: Plan, keeper: int) -> None:
     # The keeper's group first, for a guest that has not entered its sandbox yet.
     targets, killed = {keeper, -keeper}, set[int]()
     while targets:
-        for target in sorted(targets, reverse=True):
-            try:  # noqa: SIM105
-                os.kill(target, _SIGKILL)
-            except (ProcessLookupError, PermissionError):
-                pass
+        kill(sorted(targets, reverse=True))
         killed |= targets
         targets = set(_members(plan)) - killed
     os.waitpid(keeper, 0)
 
 
-def is_over_memory(plan: Plan) -> bool:
+def own_pid() -> int:
+    return os.getpid()
+
+
+def guest_processes(plan: Plan, keeper: int, first: int) -> list[int]:
+    return _members(plan)
+
+
+def is_over_memory(plan: Plan, pids: list[int]) -> bool:
     """This is the only cap: macOS does not apply RLIMIT_DATA to what malloc maps."""
     total = 0
-    for pid in _members(plan):
+    for pid in pids:
         usage = ctypes.create_string_buffer(_USAGE_SIZE)
         if _libc.proc_pid_rusage(pid, 0, usage) == 0:
             total += struct.unpack_from("Q", usage, _FOOTPRINT_OFFSET)[0]

@@ -5,6 +5,7 @@ pipes when a forked copy of the host collects them.
 """
 
 import asyncio
+import errno
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from sandbox_rlm.backends.base import BackendError, Receiver, SandboxGone, Spec
+from sandbox_rlm.backends.base import BackendError, DiskFull, Receiver, SandboxGone, Spec
 from sandbox_rlm.backends.local import policy, scratch
 from sandbox_rlm.backends.local.exits import watch_exit
 from sandbox_rlm.backends.local.plan import OVER_MEMORY, START, STOP, Plan
@@ -26,11 +27,14 @@ _MOST_A_PIPE_HOLDS = 2**20
 
 class LocalSandbox:
     is_local = True
+    is_nearby = True
     must_shut_sockets = False
+    can_reattach = False
 
     def __init__(self, spec: Spec, memory_mb: int) -> None:
         self._spec = spec
         self._memory_mb = memory_mb
+        self.memory_advice = f"The sandbox has {memory_mb} MiB; backend=LocalBackend(memory_mb=...) gives it more."
         self._loop = asyncio.get_running_loop()
         self._owner = os.getpid()
         self._receivers: dict[int, Receiver] = {}
@@ -85,7 +89,10 @@ class LocalSandbox:
         try:
             scratch.write_file(self._root, path, data)
         except (OSError, ValueError) as error:
-            raise BackendError(f"Cannot write {path!r} in the local sandbox: {error}") from error
+            is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            raise (DiskFull if is_full else BackendError)(
+                f"Cannot write {path!r} in the local sandbox: {error}"
+            ) from error
 
     async def renew(self, seconds: int) -> None:
         """Nothing expires here."""

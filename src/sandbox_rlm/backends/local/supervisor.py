@@ -13,7 +13,7 @@ import select
 import sys
 
 from sandbox_rlm.backends.local import scratch
-from sandbox_rlm.backends.local.exits import watch_exit
+from sandbox_rlm.backends.local.exits import kill, watch_exit
 from sandbox_rlm.backends.local.plan import OVER_MEMORY, START, Plan
 from sandbox_rlm.backends.local.proof import REFUSED, Decoys, refusal
 
@@ -60,30 +60,38 @@ def _run(plan: Plan, endings: list[int]) -> bytes:
 
 def _attempt(plan: Plan, port: int, endings: list[int], isolated: bool) -> bytes:
     reports, reporter = os.pipe()
+    announcements, announcer = os.pipe()
     outsiders = [os.getpid(), os.getppid()]
     keeper = os.fork()
     if keeper == 0:
         try:
-            for descriptor in (*endings, reports):
+            for descriptor in (*endings, reports, announcements):
                 os.close(descriptor)
-            os.write(reporter, _keep(plan, port, outsiders, isolated))
+            os.write(reporter, _keep(plan, port, outsiders, isolated, announcer))
         except Exception as error:
             _refuse(error)
             os.write(reporter, b"%d" % REFUSED)
         finally:
             os._exit(0)
     os.close(reporter)
+    os.close(announcer)
     try:
+        first = int(os.read(announcements, 64) or 0)  # Nothing if the keeper gave up.
         while not (ready := select.select([reports, *endings], [], [], _SECONDS_BETWEEN_MEMORY_CHECKS)[0]):
-            if system.is_over_memory(plan):
+            if not system.is_over_memory(plan, system.guest_processes(plan, keeper, first)):
+                continue
+            if system.is_over_memory(plan, [first]):
                 return OVER_MEMORY
+            # The first process runs no model code, and replaces the worker that did.
+            kill([pid for pid in system.guest_processes(plan, keeper, first) if pid != first])
         return (reports in ready and os.read(reports, 64)) or b"%d" % -_signal.SIGKILL
     finally:
         os.close(reports)
+        os.close(announcements)
         system.kill_all(plan, keeper)
 
 
-def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool) -> bytes:
+def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool, announcer: int) -> bytes:
     os.setsid()
     if isolated and not system.isolate(plan):
         return _NO_NAMESPACES
@@ -91,6 +99,7 @@ def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool) -> bytes:
     guest = os.fork()
     if guest == 0:
         try:
+            os.write(announcer, b"%d" % system.own_pid())
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
             system.exec_confined(plan, port, outsiders, isolated)
