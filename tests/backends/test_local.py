@@ -425,14 +425,14 @@ class TestInstallations:
 
 class TestMacosParts:
     def test_paths_stay_out_of_the_profile(self):
-        plan = Plan("/root of it", [], {}, ['/odd") (allow default'], network=False, memory=1)
+        plan = Plan("/root of it", [], {}, ['/odd") (allow default'], {}, network=False, memory=1)
         _, profile, *parameters = macos.profile_arguments(plan)
         assert 'READABLE_0=/odd") (allow default' in parameters
         assert "allow default" not in profile and "network" not in profile
         assert profile.count("(") == profile.count(")")
 
     def test_the_proof_runs_alone_and_refuses_when_unconfined(self, tmp_path):
-        Plan(str(tmp_path), ["/bin/echo", "ran"], {}, [], network=False, memory=1).save()
+        Plan(str(tmp_path), ["/bin/echo", "ran"], {}, [], {}, network=False, memory=1).save()
         (tmp_path / "canary").touch()
         command = [sys.executable, "-I", "-S", "-c", Path(proof.__file__).read_text(), tmp_path, "0"]
         done = subprocess.run(command, capture_output=True, text=True)

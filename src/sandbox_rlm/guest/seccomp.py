@@ -19,6 +19,7 @@ ALLOW = 0x7FFF0000
 PRETEND = 0x00050000  # "Fail" with errno 0: the call does nothing and reports success.
 DENY = PRETEND | errno.EPERM
 ABSENT = PRETEND | errno.ENOSYS
+NEW_LISTENER = 8
 
 _MACHINES = ("x86_64", "aarch64")
 _AUDIT_ARCHES = (0xC000003E, 0xC00000B7)
@@ -114,6 +115,8 @@ _NUMBER_OFFSET, _ARCH_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
 _WORD = 0xFFFFFFFF
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = _ALL_THREADS = 1
+_ASK_LISTENER = 0x7FC00000
+_CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 
@@ -128,6 +131,11 @@ def call(name: str, *arguments: int | bytes | None) -> int:
         code = ctypes.get_errno()
         raise OSError(code, f"{name}: {os.strerror(code)}")
     return result
+
+
+def name_of(number: int) -> str:
+    machine = _machine()
+    return next(name for name, numbers in _NUMBERS.items() if numbers[machine] == number)
 
 
 def equals(index: int, value: int) -> Condition:
@@ -149,6 +157,11 @@ def forgo_new_privileges() -> None:
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1)
 
 
+def drop_capabilities() -> None:
+    """Take root's powers from this thread."""
+    call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+
+
 def install(rules: list[Rule], *, newer_calls: int = ALLOW) -> None:
     """Filter every thread of this process and all its descendants, for good.
 
@@ -156,11 +169,13 @@ def install(rules: list[Rule], *, newer_calls: int = ALLOW) -> None:
     on calls that the kernel gained after the table above.
     """
     code = _assemble([*always(DENY, "io_uring_setup io_uring_enter io_uring_register"), *rules], newer_calls)
-    buffer = ctypes.create_string_buffer(code)
-    program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
-    forgo_new_privileges()
-    if thread := call("seccomp", _SET_MODE_FILTER, _ALL_THREADS, program):
+    if thread := _load(code, _ALL_THREADS):
         raise OSError(f"seccomp: thread {thread} has a filter of its own")
+
+
+def listen(names: str) -> int:
+    """Have the space-separated calls answered by whoever holds the returned descriptor."""
+    return _load(_assemble(always(_ASK_LISTENER, names), ALLOW), NEW_LISTENER)
 
 
 def shut_sockets() -> None:
@@ -178,6 +193,12 @@ def shut_sockets() -> None:
         except PermissionError:
             continue
         raise OSError("Cannot turn the network off: the kernel accepted a seccomp filter but does not enforce it")
+
+
+def _load(code: bytes, flags: int) -> int:
+    buffer = ctypes.create_string_buffer(code)
+    forgo_new_privileges()
+    return call("seccomp", _SET_MODE_FILTER, flags, struct.pack("HP", len(code) // 8, ctypes.addressof(buffer)))
 
 
 def _machine() -> int:

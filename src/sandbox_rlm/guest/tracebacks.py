@@ -9,6 +9,7 @@ from ..protocol.refusal import Unsendable
 
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)), "sandbox_rlm/")  # as source, and as the host's bytecode
 _DSPY_BRIDGE = "dspy/primitives/sandbox_guest.py"
+_DENIALS = ("Permission denied", "Read-only file system", "Operation not permitted")
 
 
 def format_error(error: BaseException) -> str:
@@ -22,7 +23,18 @@ def format_error(error: BaseException) -> str:
         part = pending.pop()
         part.stack[:] = [frame for frame in part.stack if not _is_ours(frame.filename)]
         pending += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
-    return "".join(report.format()).replace(f"{Unsendable.__module__}.", "")
+    text = "".join(report.format()).replace(f"{Unsendable.__module__}.", "")
+    return text + _advice("".join(report.format_exception_only()))
+
+
+def _advice(message: str) -> str:
+    """What to do instead, where the sandbox stood in the way. It goes by the text: many libraries set no errno."""
+    if "out of pty devices" in message:
+        return "This sandbox has no terminals to give. Use pipes, as in subprocess.run(..., capture_output=True).\n"
+    if "/" in message and any(denial in message for denial in _DENIALS):
+        places = f"the working directory or {os.environ.get('TMPDIR', '/tmp')}"
+        return f"In this sandbox, write files under {places}, which is where tempfile puts them.\n"
+    return ""
 
 
 def _is_ours(filename: str) -> bool:

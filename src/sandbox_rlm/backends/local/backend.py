@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sandbox_rlm.backends.base import BackendError, Listing, Sandbox, Spec
+from sandbox_rlm.backends.local import landlock
 from sandbox_rlm.backends.local.proof import refusal
-from sandbox_rlm.backends.local.sandbox import LocalSandbox
+from sandbox_rlm.backends.local.sandbox import LocalSandbox, explain
 
 _DEFAULT_MEMORY_MB = 4096
 _LEAST_MEMORY_MB = 64
@@ -37,14 +38,16 @@ class LocalBackend:
         if spec.template is not None:
             raise BackendError(
                 f"The local backend runs this machine's Python and has no template {spec.template!r}. "
-                'Leave `template` out, or use backend="e2b" or backend="superserve".'
+                'Leave `template` out, or use backend="docker", backend="e2b" or backend="superserve".'
             )
-        if sys.platform not in ("linux", "darwin"):
-            raise BackendError(refusal(f"it needs Linux or macOS, and this is {sys.platform}"))
+        try:
+            _check_system()
+        except OSError as error:
+            raise BackendError(refusal(error)) from error
         try:
             return LocalSandbox(spec, self.memory_mb or _default_memory_mb())
         except OSError as error:
-            raise BackendError(refusal(error)) from error
+            raise BackendError(f"Cannot start the local sandbox: {explain(error)}") from error
 
     def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
         """Nothing: a local sandbox cannot outlive its host, so there are no strays to find."""
@@ -52,6 +55,16 @@ class LocalBackend:
 
     def delete(self, sandbox_id: str) -> None:
         """Nothing to do, for the same reason."""
+
+
+def _check_system() -> None:
+    """A kernel without Landlock lacks other things too, which would fail first and hide the cause."""
+    if sys.platform == "linux":
+        landlock.version()
+    elif sys.platform == "win32":
+        raise OSError("it needs Linux or macOS, and this is Windows, where it works only inside WSL 2")
+    elif sys.platform != "darwin":
+        raise OSError(f"it needs Linux or macOS, and this is {sys.platform}")
 
 
 def _default_memory_mb() -> int:

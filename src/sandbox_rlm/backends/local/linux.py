@@ -3,16 +3,15 @@
 import os
 import resource
 import select
-import struct
 
 from sandbox_rlm.backends.local import landlock, namespaces, scratch, syscalls
 from sandbox_rlm.backends.local.exits import kill
+from sandbox_rlm.backends.local.metadata import MetadataProxy
 from sandbox_rlm.backends.local.plan import Plan
 from sandbox_rlm.backends.local.proof import prove_then_exec
 from sandbox_rlm.guest import seccomp
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_CAPABILITY_VERSION_3 = 0x20080522
 _SIGKILL = 9
 _SECONDS_TO_DIE = 0.0005
 
@@ -31,7 +30,7 @@ def die_with_parent() -> None:
 def isolate(plan: Plan) -> bool:
     """Continue as the first process of new namespaces. After False, this process is fit only to exit."""
     try:
-        namespaces.enter(scratch.guest_directory(plan.root), plan.network, plan.memory)
+        namespaces.enter(plan)
     except OSError:
         return False
     die_with_parent()
@@ -41,28 +40,56 @@ def isolate(plan: Plan) -> bool:
     return True
 
 
-def exec_confined(plan: Plan, port: int, outsiders: list[int], isolated: bool) -> None:
-    die_with_parent()
-    os.setsid()  # Out of the keeper's group, which the guest could otherwise signal or keep alive.
-    _volunteer_for_oom_killer()
-    readable = [*plan.readable, "/proc"] if isolated and namespaces.mount_proc() else plan.readable
-    version = landlock.version()
-    seccomp.forgo_new_privileges()
-    landlock.restrict(version, readable, scratch.guest_directory(plan.root), private_shm=isolated)
-    seccomp.call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
-    rules = syscalls.basic(plan.network)
-    if not isolated:
-        rules += syscalls.in_place_of_namespaces()
-        if version < landlock.COVERS_TRUNCATION:
-            rules += syscalls.against_truncation()
-        if version < landlock.COVERS_SIGNALS:
-            rules += syscalls.against_signals(outsiders)
-    seccomp.install(rules, newer_calls=seccomp.ABSENT)
-    # Unlike RLIMIT_AS, this ignores address space that is only reserved, of which threads take a great deal.
-    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    limit = plan.memory if ceiling == resource.RLIM_INFINITY else min(plan.memory, ceiling)
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-    prove_then_exec(plan.root, port, plan.network, plan.command, plan.env)
+class Confinement:
+    """Made in the keeper before it forks the guest. The guest then calls `enter`, and the keeper `attend`."""
+
+    def __init__(self, plan: Plan, outsiders: list[int], isolated: bool) -> None:
+        self._plan, self._outsiders, self._isolated = plan, outsiders, isolated
+        self._writable = scratch.guest_directory(plan.root)
+        self._proxy = None if isolated else MetadataProxy(self._writable)
+        if not isolated:
+            landlock.pin([self._writable, *plan.readable])
+
+    def attend(self) -> None:
+        if self._proxy:
+            self._proxy.start()
+
+    def enter(self, port: int) -> None:
+        """Confine this process, and replace it with the plan's command."""
+        plan = self._plan
+        die_with_parent()
+        os.setsid()  # Out of the keeper's group, which the guest could otherwise signal or keep alive.
+        _volunteer_for_oom_killer()
+        version = landlock.version()
+        seccomp.forgo_new_privileges()
+        landlock.restrict(version, *self._grants())
+        seccomp.drop_capabilities()
+        if self._proxy:
+            self._proxy.divert()
+        seccomp.install(self._rules(version), newer_calls=seccomp.ABSENT)
+        # Unlike RLIMIT_AS, this ignores address space that is only reserved, of which threads take a great deal.
+        ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        limit = plan.memory if ceiling == resource.RLIM_INFINITY else min(plan.memory, ceiling)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        prove_then_exec(plan.root, port, plan.network, plan.command, plan.env)
+
+    def _grants(self) -> tuple[list[str], list[str]]:
+        """The readable paths and the writable ones."""
+        if not self._isolated:
+            return self._plan.readable, [self._writable]
+        # Once the host's /proc is covered, the new root holds nothing that the guest may not read.
+        readable = ["/"] if namespaces.mount_proc() else self._plan.readable
+        return readable, [self._writable, *scratch.TEMPORARY, *namespaces.OWN_DEVICES]
+
+    def _rules(self, landlock_version: int) -> list[seccomp.Rule]:
+        rules = syscalls.basic(self._plan.network)
+        if not self._isolated:
+            rules += syscalls.in_place_of_namespaces()
+            if landlock_version < landlock.COVERS_TRUNCATION:
+                rules += syscalls.against_truncation()
+            if landlock_version < landlock.COVERS_SIGNALS:
+                rules += syscalls.against_signals(self._outsiders)
+        return rules
 
 
 def kill_all(plan: Plan, keeper: int) -> None:

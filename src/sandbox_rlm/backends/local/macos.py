@@ -11,6 +11,8 @@ from sandbox_rlm.backends.local.plan import Plan
 
 _SANDBOX_EXEC = "/usr/bin/sandbox-exec"
 # The sysctls are listed because kern.procargs2 would give away the environment of the user's other processes.
+# Java asks for its processor by writing one. The shared memory is that of multiprocessing, PyTorch and OpenMP.
+# macOS gives the pty extension only for terminals that the sandbox itself opened.
 _PROFILE = """
 (version 1)
 (deny default)
@@ -18,14 +20,20 @@ _PROFILE = """
 (allow signal process-info* (target same-sandbox))
 (allow sysctl-read
   (sysctl-name-prefix "hw.") (sysctl-name-prefix "machdep.cpu.") (sysctl-name-prefix "kern.os")
-  (sysctl-name-prefix "kern.sysv.")
-  (sysctl-name "kern.argmax" "kern.hostname" "kern.maxfilesperproc" "kern.ngroups" "kern.secure_kernel"
-               "kern.usrstack64" "kern.version" "sysctl.proc_translated" "vm.loadavg"))
+  (sysctl-name-prefix "kern.sysv.") (sysctl-name-prefix "sysctl.proc_")
+  (sysctl-name "kern.argmax" "kern.boottime" "kern.hostname" "kern.maxfiles" "kern.maxfilesperproc" "kern.maxproc"
+               "kern.ngroups" "kern.secure_kernel" "kern.usrstack64" "kern.version" "vm.loadavg"))
+(allow sysctl-write (sysctl-name "kern.grade_cputype"))
+(allow ipc-posix-shm
+  (ipc-posix-name-prefix "/psm_") (ipc-posix-name-prefix "/torch_") (ipc-posix-name-prefix "/__KMP_REGISTERED_LIB_"))
+(allow pseudo-tty)
+(allow file-read* file-write* file-ioctl (literal "/dev/ptmx") (literal "/dev/tty"))
+(allow file-read* file-write* file-ioctl (require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty")))
 (allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
 (allow file-read* (literal "/") (literal (param "PLAN")))
 (allow file-read* file-write-data (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))
 (allow file-read* file-write* file-map-executable (subpath (param "WRITABLE")))
-(deny file-write-flags file-write-acl (subpath (param "WRITABLE")))
+(deny file-write-acl (subpath (param "WRITABLE")))
 """
 # Names are resolved by mDNSResponder, so its socket is the one unix socket that can be reached.
 _NETWORK = """
@@ -55,11 +63,22 @@ def isolate(plan: Plan) -> bool:
     return True
 
 
-def exec_confined(plan: Plan, port: int, outsiders: list[int], isolated: bool) -> None:
-    with open(proof.__file__, encoding="utf-8") as file:
-        check = [sys.executable, "-I", "-S", "-X", "utf8", "-c", file.read(), plan.root, str(port)]
-    os.chdir("/")  # Python asks for its working directory, which therefore has to be readable.
-    os.execve(_SANDBOX_EXEC, [_SANDBOX_EXEC, *profile_arguments(plan), *check], {})
+class Confinement:
+    def __init__(self, plan: Plan, outsiders: list[int], isolated: bool) -> None:
+        self._plan = plan
+
+    def attend(self) -> None:
+        """The guest needs nothing from its keeper."""
+
+    def enter(self, port: int) -> None:
+        if not os.path.exists(_SANDBOX_EXEC):
+            raise OSError(f"{_SANDBOX_EXEC} is missing")
+        if _libc.sandbox_check(os.getpid(), None, 0) == 1:
+            raise OSError("this program is itself in a macOS sandbox, and one cannot be started inside another")
+        with open(proof.__file__, encoding="utf-8") as file:
+            check = [sys.executable, "-I", "-S", "-X", "utf8", "-c", file.read(), self._plan.root, str(port)]
+        os.chdir("/")  # Python asks for its working directory, which therefore has to be readable.
+        os.execve(_SANDBOX_EXEC, [_SANDBOX_EXEC, *profile_arguments(self._plan), *check], {})
 
 
 def profile_arguments(plan: Plan) -> list[str]:

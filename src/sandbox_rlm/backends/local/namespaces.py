@@ -1,27 +1,46 @@
-"""The optional layer on Linux: the guest's own mounts, process ids and network, where the kernel grants them."""
+"""The optional layer on Linux: the guest's own root directory, process ids and network, where the kernel grants them.
+
+Programs forgive a missing file but not an unreadable one, so the new root holds only what the guest may use. Each
+thing keeps the path it has on the host.
+"""
 
 import os
 import struct
 
+from sandbox_rlm.backends.local import scratch
+from sandbox_rlm.backends.local.plan import Plan
 from sandbox_rlm.guest.seccomp import call
 
+OWN_DEVICES = ("/dev/shm", "/dev/pts", "/dev/tty")
+
 _NEW_MOUNTS, _NEW_USERS, _NEW_PIDS, _NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 0x40000000
-_READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC, _BIND, _PRIVATE = 1, 2, 4, 8, 0x1000, 0x40000
+_READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC = 1, 2, 4, 8
+_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+# The host's /proc stays only where `mount_proc` cannot cover it: programs find themselves by /proc/self/exe.
+_FROM_THE_HOST = ("/proc", "/dev/null", "/dev/zero", "/dev/full", "/dev/tty")
+_DEVICE_LINKS = {
+    "/dev/ptmx": "pts/ptmx",
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "fd/0",
+    "/dev/stdout": "fd/1",
+    "/dev/stderr": "fd/2",
+}
 
 
-def enter(writable: str, network: bool, shm_size: int) -> None:
-    """Make every mount read-only but `writable` and a new /dev/shm. The next child gets process id 1."""
+def enter(plan: Plan) -> None:
+    """Move to the new root, except for the working directory. The next child gets process id 1."""
     user, group = os.geteuid(), os.getegid()
-    call("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_PIDS | (0 if network else _NEW_NETWORK))
+    call("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_PIDS | (0 if plan.network else _NEW_NETWORK))
     for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
         with open(f"/proc/self/{name}", "wb", buffering=0) as file:
             file.write(text.encode())
-    _change_mounts("/", _AT_RECURSIVE, add=_READ_ONLY, propagation=_PRIVATE)
-    call("mount", os.fsencode(writable), os.fsencode(writable), None, _BIND)
-    _change_mounts(writable, 0, remove=_READ_ONLY)
-    if os.path.isdir("/dev/shm"):
-        call("mount", b"tmpfs", b"/dev/shm", b"tmpfs", _NO_SETUID | _NO_DEVICES, b"size=%d" % shm_size)
+    _change_mounts("/", _AT_RECURSIVE, add=_READ_ONLY, propagation=_PRIVATE)  # What is bound from here is read-only.
+    new_root = scratch.mount_point(plan.root)
+    _fill(new_root, plan)
+    _change_mounts(new_root, 0, add=_READ_ONLY)
+    # Containers often forbid pivot_root. The guest has no capability to undo this, and Landlock covers the outside.
+    os.chroot(new_root)
 
 
 def mount_proc() -> bool:
@@ -32,6 +51,49 @@ def mount_proc() -> bool:
     except OSError:
         return False
     return True
+
+
+def _fill(new_root: str, plan: Plan) -> None:
+    _mount_new(b"tmpfs", new_root, _NO_DEVICES, b"mode=755")
+    _mount_new(b"tmpfs", f"{new_root}/dev/shm", _NO_DEVICES, b"size=%d" % plan.memory)
+    _mount_new(b"devpts", f"{new_root}/dev/pts", _NO_EXEC, b"newinstance,ptmxmode=666,mode=600,max=256")
+    # These come first because the scratch directory, and perhaps a virtual environment, lie under them.
+    for path in scratch.TEMPORARY:
+        _bind_writable(scratch.private_directory(plan.root, path), new_root + path)
+    for path in (*_FROM_THE_HOST, *plan.readable):
+        # What is there already came with a directory above it.
+        if os.access(path, os.F_OK) and not os.access(new_root + path, os.F_OK):
+            _bind(path, new_root + path)
+    writable = scratch.guest_directory(plan.root)
+    _bind_writable(writable, new_root + writable)
+    for path, target in (plan.links | _DEVICE_LINKS).items():
+        if not os.path.lexists(new_root + path):
+            _make_parents(new_root + path)
+            os.symlink(target, new_root + path)
+
+
+def _mount_new(kind: bytes, target: str, flags: int, options: bytes) -> None:
+    os.makedirs(target, exist_ok=True)
+    call("mount", kind, os.fsencode(target), kind, _NO_SETUID | flags, options)
+
+
+def _bind(source: str, target: str) -> None:
+    _make_parents(target)
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+    else:
+        os.mknod(target)
+    call("mount", os.fsencode(source), os.fsencode(target), None, _BIND | _RECURSIVE)
+
+
+def _bind_writable(source: str, target: str) -> None:
+    _bind(source, target)
+    _change_mounts(target, 0, remove=_READ_ONLY)
+
+
+def _make_parents(path: str) -> None:
+    if not os.access(parent := os.path.dirname(path), os.F_OK):
+        os.makedirs(parent)
 
 
 def _change_mounts(path: str, flags: int, add: int = 0, remove: int = 0, propagation: int = 0) -> None:

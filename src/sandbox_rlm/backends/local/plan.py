@@ -12,12 +12,20 @@ class Plan:
     """What to run and what it may reach. It travels in a file, since other users can read a command line."""
 
     def __init__(
-        self, root: str, command: list[str], env: dict[str, str], readable: list[str], network: bool, memory: int
+        self,
+        root: str,
+        command: list[str],
+        env: dict[str, str],
+        readable: list[str],
+        links: dict[str, str],
+        network: bool,
+        memory: int,
     ) -> None:
         self.root = root
         self.command = command
         self.env = env
         self.readable = readable
+        self.links = links
         self.network = network
         self.memory = memory
 

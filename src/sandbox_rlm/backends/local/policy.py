@@ -1,13 +1,15 @@
-"""What the guest may read, and the environment it starts with."""
+"""What the guest may read."""
 
+import glob
 import os
-import site
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from sandbox_rlm.backends.base import BackendError
+from sandbox_rlm.backends.local.proof import ALTERNATIVES
 
+# Nothing in /etc that can hold a credential, such as gitconfig, pip.conf, npmrc or Maven's settings.
 _SYSTEM = """
     /usr /bin /sbin /lib /lib32 /lib64 /nix/store
     /etc/alternatives /etc/fonts /etc/ld.so.cache /etc/ld-musl-x86_64.path /etc/ld-musl-aarch64.path /etc/localtime
@@ -15,14 +17,31 @@ _SYSTEM = """
     /etc/mime.types /etc/apache2/mime.types /etc/httpd/mime.types /etc/httpd/conf/mime.types /var/cache/fontconfig
     /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/ca-certificates /etc/crypto-policies
     /etc/pki/ca-trust /etc/pki/tls/certs /etc/pki/tls/openssl.cnf /dev/random /dev/urandom
+    /etc/magic /etc/papersize /etc/groff /etc/texmf /var/lib/texmf /var/lib/ghostscript
+    /etc/ImageMagick-6 /etc/ImageMagick-7 /etc/R/ldpaths /etc/R/Renviron /etc/R/Makeconf /etc/R/repositories
 """
-_LINUX = "/proc/cpuinfo /proc/meminfo /proc/stat /sys/devices/system/cpu"
+# Libraries size their thread pools and caches from these.
+_LINUX = """
+    /proc/cpuinfo /proc/meminfo /proc/stat /sys/devices/system/cpu /sys/fs/cgroup/cpu.max /sys/fs/cgroup/memory.max
+    /sys/fs/cgroup/cpu/cpu.cfs_quota_us /sys/fs/cgroup/cpu/cpu.cfs_period_us /sys/fs/cgroup/memory/memory.limit_in_bytes
+"""
+# Debian and Red Hat keep parts of Java in /etc, beside its passwords for remote management and proxies.
+_JAVA_HOMES = ("/etc/java-*", "/etc/java/*/*/conf", "/etc/java/*/*/lib")
+_JAVA = """
+    jvm-amd64.cfg jvm-arm64.cfg logging.properties security/java.security security/java.policy security/default.policy
+    security/policy security/nss.cfg security/blocked.certs security/public_suffix_list.dat
+"""
 # Not all of /System: /System/Volumes/Data is another way to the home directories.
 _MACOS = """
     /System/Library /System/Cryptexes /System/Volumes/Preboot/Cryptexes /Library/Apple /Library/Fonts
-    /Library/Developer/CommandLineTools /var/db/dyld /var/db/timezone /var/select /opt/local/lib
+    /Library/Developer/CommandLineTools /Applications/Xcode.app /Library/Preferences/com.apple.dt.Xcode.plist
+    /Library/Java/JavaVirtualMachines /var/db/dyld /var/db/timezone /var/select /opt/local/bin /opt/local/lib
 """
-_HOMEBREW = "/opt/homebrew" if sys.platform == "darwin" else "/home/linuxbrew/.linuxbrew"
+_HOMEBREW_HOMES = ("/opt/homebrew", "/usr/local", "/home/linuxbrew/.linuxbrew")
+_HOMEBREW = """
+    Cellar bin lib opt share etc/ca-certificates etc/fonts
+    etc/openssl@3/cert.pem etc/openssl@3/certs etc/openssl@3/openssl.cnf
+"""
 _NAME_RESOLUTION = "/etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols"
 # Where images and package managers keep applications, their settings and their data.
 _NOT_SYSTEM = {"/usr/src", "/usr/local/src", "/usr/local/etc", "/usr/local/var"}
@@ -30,56 +49,67 @@ _NOT_SYSTEM = {"/usr/src", "/usr/local/src", "/usr/local/etc", "/usr/local/var"}
 _NOT_PRIVATE = {
     f"{base}{name}" or "/" for base in ("", "/usr", "/usr/local") for name in ("", "/bin", "/sbin", "/lib", "/share")
 }
-_MB_PER_BLAS_THREAD = 512
 
 
-def readable_paths(network: bool) -> list[str]:
-    """The files and directory trees the guest may read, with links resolved."""
-    private = _private_directories()
-    if _contains("/dev/shm", os.path.realpath(tempfile.gettempdir())):
-        raise BackendError("A local sandbox cannot be kept under /dev/shm, which guests use. Point TMPDIR elsewhere.")
-    system = f"{_SYSTEM} {_MACOS if sys.platform == 'darwin' else _LINUX} {_NAME_RESOLUTION if network else ''}".split()
-    system += [f"{_HOMEBREW}/{name}" for name in ("Cellar", "lib", "opt")]
-    system.append("/etc/python{}.{}".format(*sys.version_info))  # Debian's sitecustomize
-    hidden = _NOT_SYSTEM.union(private)
-    paths = {part for path in _existing(system) for part in _without(path, hidden)}
-    for path in _existing(_python_paths()) - {"/usr", "/usr/local"}:
-        for directory, role in private.items():
-            if _contains(path, directory):
-                raise BackendError(
-                    f"The local sandbox has to read the Python installation at {path}, which would expose {role} "
-                    f"({directory}). Use a virtual environment in a directory of its own, such as .venv, "
-                    'or use backend="e2b" or backend="superserve".'
-                )
-        paths.add(path)
-    return sorted(paths)
+class Grants:
+    """The files and directory trees the guest may read, by their real paths, and the links that lead to them."""
+
+    def __init__(self, network: bool) -> None:
+        if _contains("/dev/shm", os.path.realpath(tempfile.gettempdir())):
+            raise BackendError(
+                "A local sandbox cannot be kept under /dev/shm, which guests use. Point TMPDIR elsewhere."
+            )
+        self.links: dict[str, str] = {}
+        private = _private_directories()
+        hidden = _NOT_SYSTEM.union(private)
+        paths = {part for path in self._resolve_all(_system_paths(network)) for part in self._without(path, hidden)}
+        for path in self._resolve_all(_python_paths()) - {"/usr", "/usr/local"}:
+            for directory, role in private.items():
+                if _contains(path, directory):
+                    raise BackendError(
+                        f"The local sandbox has to read the Python installation at {path}, which would expose {role} "
+                        f"({directory}). It needs a virtual environment in a directory of its own, such as .venv. "
+                        f"{ALTERNATIVES}"
+                    )
+            paths.add(path)
+        self.readable = sorted(paths)
+
+    def covers(self, path: str) -> bool:
+        return f"{os.path.realpath(path)}/".startswith(tuple(f"{tree}/" for tree in self.readable))
+
+    def _resolve_all(self, paths: Iterable[str]) -> set[str]:
+        return {self._resolve("/", os.path.abspath(path)) for path in paths if os.access(path, os.F_OK)}
+
+    def _resolve(self, directory: str, path: str) -> str:
+        """The real path of something that exists, noting each link on the way."""
+        real = "/" if path.startswith("/") else directory
+        for name in filter(None, path.split("/")):
+            parent, real = real, os.path.normpath(os.path.join(real, name))
+            if os.path.islink(real):
+                self.links[real] = os.readlink(real)
+                real = self._resolve(parent, self.links[real])
+        return real
+
+    def _without(self, path: str, hidden: set[str]) -> Iterator[str]:
+        """Cover a tree except for its hidden parts. A grant cannot have exceptions, so this lists their siblings."""
+        if path in hidden:
+            return
+        if not any(_contains(path, directory) for directory in hidden):
+            yield path
+        elif os.access(path, os.R_OK | os.X_OK):
+            for entry in list(os.scandir(path)):
+                if entry.is_symlink():
+                    self.links[entry.path] = os.readlink(entry.path)
+                else:
+                    yield from self._without(entry.path, hidden)
 
 
-def guest_environment(directory: str, memory_mb: int, chosen: Mapping[str, str]) -> dict[str, str]:
-    # BLAS reserves buffers for every core, which on a large machine would use up the cap at import.
-    threads = max(1, min(os.cpu_count() or 1, memory_mb // _MB_PER_BLAS_THREAD))
-    env = {
-        "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin",
-        "HOME": f"{directory}/home",
-        "TMPDIR": f"{directory}/tmp",
-        "USER": "sandbox",
-        "LANG": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",
-        "OMP_NUM_THREADS": str(threads),
-    }
-    if _has_user_site():
-        env["PYTHONUSERBASE"] = site.getuserbase()
-    return {**env, **loader_environment(), **chosen}
-
-
-def loader_environment() -> dict[str, str]:
-    """What a Python built without a run path needs in order to find its own shared library."""
-    directory = f"{sys.base_prefix}/lib"
-    searched = _existing(os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-    return {"LD_LIBRARY_PATH": directory} if os.path.realpath(directory) in searched else {}
-
-
-def _has_user_site() -> bool:
-    return bool(site.ENABLE_USER_SITE) and os.path.isdir(site.getusersitepackages())
+def _system_paths(network: bool) -> list[str]:
+    paths = f"{_SYSTEM} {_MACOS if sys.platform == 'darwin' else _LINUX} {_NAME_RESOLUTION if network else ''}".split()
+    paths += [f"{home}/{name}" for home in _HOMEBREW_HOMES for name in _HOMEBREW.split()]
+    paths += [f"{home}/{name}" for homes in _JAVA_HOMES for home in glob.glob(homes) for name in _JAVA.split()]
+    paths.append("/etc/python{}.{}".format(*sys.version_info))  # Debian's sitecustomize
+    return paths
 
 
 def _python_paths() -> list[str]:
@@ -109,22 +139,6 @@ def _private_directories() -> dict[str, str]:
     except KeyError:
         pass  # Containers often run under a user id that has no entry.
     return {real: role for path, role in roles.items() if (real := os.path.realpath(path)) not in _NOT_PRIVATE}
-
-
-def _without(path: str, hidden: set[str]) -> Iterator[str]:
-    """Cover a tree except for its hidden parts. A grant cannot have exceptions, so this lists their siblings."""
-    if path in hidden:
-        return
-    if not any(_contains(path, directory) for directory in hidden):
-        yield path
-    elif os.access(path, os.R_OK | os.X_OK):
-        for entry in list(os.scandir(path)):
-            if not entry.is_symlink():
-                yield from _without(entry.path, hidden)
-
-
-def _existing(paths: list[str]) -> set[str]:
-    return {os.path.realpath(path) for path in paths if os.path.exists(path)}
 
 
 def _contains(tree: str, path: str) -> bool:

@@ -9,12 +9,13 @@ import os
 import sys
 
 REFUSED = 125
+ALTERNATIVES = 'Use a container with backend="docker", or a cloud sandbox with backend="e2b" or backend="superserve".'
 
 
 def refusal(reason: object) -> str:
     return (
         f"The local backend cannot confine Python on this machine: {reason}. "
-        'It never runs code unconfined; use a cloud sandbox with backend="e2b" or backend="superserve".'
+        f"It never runs code unconfined. {ALTERNATIVES}"
     )
 
 
@@ -33,7 +34,7 @@ class Decoys:
 
 
 def prove_then_exec(root: str, port: int, network: bool, command: list[str], env: dict[str, str]) -> None:
-    os.chdir(root)
+    """Start in the directory of the decoys, which has no path in a guest's own root."""
     os.stat("canary")
     for verb, flags in (("read", os.O_RDONLY), ("write", os.O_WRONLY)):
         try:
@@ -45,8 +46,24 @@ def prove_then_exec(root: str, port: int, network: bool, command: list[str], env
         raise OSError("a confined process could still reach a unix socket")
     if not network and _connects(_socket.AF_INET, ("127.0.0.1", port)):
         raise OSError("a confined process could still reach the network")
-    os.chdir("guest/work")
+    work = f"{root}/guest/work"
+    _check_granted(work, "TMPDIR")
+    for path in (os.path.dirname(command[0]), command[0]):
+        _check_granted(path, "this Python")
+    os.chdir(work)
     os.execve(command[0], command, env)
+
+
+def _check_granted(path: str, what: str) -> None:
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError as error:
+        if sys.platform == "linux" and os.access(path, os.R_OK):  # This sees the file's mode, but not Landlock.
+            raise OSError(
+                f"Landlock's grants do not hold on the file system of {path}, as happens on WSL 2's /mnt/c and on "
+                f"Docker Desktop's bind mounts; move {what} to a Linux file system"
+            ) from error
+        raise OSError(f"a process without special privileges cannot read {path}; move {what} or open it up") from error
 
 
 def _connects(family: int, address: str | tuple[str, int]) -> bool:
@@ -62,6 +79,7 @@ if __name__ == "__main__":
     try:
         with open(f"{sys.argv[1]}/plan", "rb") as file:
             plan = marshal.loads(file.read())
+        os.chdir(plan["root"])
         prove_then_exec(plan["root"], int(sys.argv[2]), plan["network"], plan["command"], plan["env"])
     except (OSError, ValueError) as error:
         print(refusal(error), file=sys.stderr)

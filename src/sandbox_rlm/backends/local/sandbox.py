@@ -16,13 +16,26 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from sandbox_rlm.backends.base import BackendError, DiskFull, Receiver, SandboxGone, Spec
-from sandbox_rlm.backends.local import policy, scratch
+from sandbox_rlm.backends.local import environment, policy, scratch
 from sandbox_rlm.backends.local.exits import watch_exit
 from sandbox_rlm.backends.local.plan import OVER_MEMORY, START, STOP, Plan
 
 _LAUNCHER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "launch.py")
 _READ_SIZE = 2**16
 _MOST_A_PIPE_HOLDS = 2**20
+
+
+def explain(error: Exception) -> str:
+    """An error of the host's, with the limit that caused it."""
+    code = getattr(error, "errno", None)
+    if code == errno.EMFILE:
+        return (
+            f"this process has reached its limit of {os.sysconf('SC_OPEN_MAX')} open files, and each local sandbox "
+            "keeps five open. Raise the limit with `ulimit -n`, or make fewer calls at once."
+        )
+    if code == errno.EAGAIN:
+        return "no more processes can start. Raise `ulimit -u` or the container's limit, or make fewer calls at once."
+    return str(error)
 
 
 class LocalSandbox:
@@ -44,24 +57,20 @@ class LocalSandbox:
         self._root = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-rlm-"))
         self.id = f"local-{os.path.basename(self._root).removeprefix('sandbox-rlm-')}"
         try:
-            scratch.lay_out(self._root)
             self._start_supervisor()
         except BaseException:
             with suppress(OSError):
-                scratch.remove(self._root)
+                os.rmdir(self._root)  # It is still empty, so this needs no descriptor: we may have run out of them.
             raise
         self._loop.add_reader(self._control, self._on_report)
         self._loop.add_reader(self._supervisor_exit, self._on_report)
 
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
         self._check_open()
-        env = policy.guest_environment(scratch.guest_directory(self._root), self._memory_mb, self._spec.env)
-        command = [sys.executable, *arguments]
         try:
-            readable = policy.readable_paths(self._spec.network)  # Meanwhile the supervisor's Python is starting.
-            Plan(self._root, command, env, readable, self._spec.network, self._memory_mb << 20).save()
+            self._prepare([sys.executable, *arguments])  # Meanwhile the supervisor's Python is starting.
         except OSError as error:
-            raise BackendError(f"Cannot start the local sandbox: {error}") from error
+            raise BackendError(f"Cannot start the local sandbox: {explain(error)}") from error
         self._receivers = {self._stdout: on_stdout, self._stderr: on_stderr}
         for pipe in self._receivers:
             self._loop.add_reader(pipe, self._deliver, pipe)
@@ -89,10 +98,8 @@ class LocalSandbox:
         try:
             scratch.write_file(self._root, path, data)
         except (OSError, ValueError) as error:
-            is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-            raise (DiskFull if is_full else BackendError)(
-                f"Cannot write {path!r} in the local sandbox: {error}"
-            ) from error
+            kind = DiskFull if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else BackendError
+            raise kind(f"Cannot write {path!r} in the local sandbox: {explain(error)}") from error
 
     async def renew(self, seconds: int) -> None:
         """Nothing expires here."""
@@ -118,6 +125,13 @@ class LocalSandbox:
         with suppress(OSError):
             scratch.remove(self._root)  # Still there only if something killed the supervisor.
 
+    def _prepare(self, command: list[str]) -> None:
+        scratch.lay_out(self._root)
+        network, directory = self._spec.network, scratch.guest_directory(self._root)
+        grants = policy.Grants(network)
+        env = environment.guest_environment(directory, self._memory_mb, grants, self._spec.env)
+        Plan(self._root, command, env, grants.readable, grants.links, network, self._memory_mb << 20).save()
+
     def _start_supervisor(self) -> None:
         """Start it before there is anything to run, so that the directory never lacks someone to remove it."""
         with ExitStack() as theirs, ExitStack() as ours:
@@ -139,7 +153,7 @@ class LocalSandbox:
                 stderr=stderr,
                 pass_fds=[control],
                 cwd=self._root,
-                env=policy.loader_environment(),
+                env=environment.loader_environment(),
                 start_new_session=True,
             )
             try:

@@ -1,18 +1,37 @@
 """A sandbox's directory, handled from outside it, where nothing the guest left there can be trusted.
 
-The guest writes only under `<root>/guest`. The plan and the decoys lie beside that, out of its reach.
+The guest writes under `<root>/guest`, and with namespaces in the directories that it sees as /tmp and /var/tmp. The
+plan and the decoys lie beside those, out of its reach.
 """
 
 import os
+import sys
+
+TEMPORARY = ("/tmp", "/var/tmp")
+# Without a name, `git commit` fails.
+_GIT_SETTINGS = b"[user]\nname = sandbox\nemail = sandbox@localhost\n"
 
 
 def guest_directory(root: str) -> str:
     return f"{root}/guest"
 
 
+def mount_point(root: str) -> str:
+    """Where the guest's own root directory is put together."""
+    return f"{root}/new-root"
+
+
+def private_directory(root: str, seen_as: str) -> str:
+    return f"{root}/private{seen_as.replace('/', '-')}"
+
+
 def lay_out(root: str) -> None:
     for name in ("", "work", "home", "tmp"):
         os.mkdir(f"{guest_directory(root)}/{name}", 0o700)
+    for directory in (mount_point(root), *(private_directory(root, path) for path in TEMPORARY)):
+        os.mkdir(directory, 0o700)
+    with open(f"{guest_directory(root)}/home/.gitconfig", "xb") as file:
+        file.write(_GIT_SETTINGS)
 
 
 def write_file(root: str, path: str, data: bytes) -> None:
@@ -44,12 +63,12 @@ def remove(root: str) -> None:
     """Delete the tree whatever its modes and depth: subdirectories are moved up to the root instead of entered."""
     top = _open_directory(root)
     try:
-        pending = _empty(top, top)
+        pending = _empty(root, top, top)
         while pending:
             name = pending.pop()
             directory = _open_directory(name, top)
             try:
-                pending += _empty(directory, top)
+                pending += _empty(f"{root}/{name}", directory, top)
             finally:
                 os.close(directory)
             os.rmdir(name, dir_fd=top)
@@ -58,10 +77,12 @@ def remove(root: str) -> None:
     os.rmdir(root)
 
 
-def _empty(directory: int, top: int) -> list[str]:
+def _empty(path: str, directory: int, top: int) -> list[str]:
     """Delete a directory's files, move its subdirectories to `top`, and return their new names."""
     moved = []
     for entry in list(os.scandir(directory)):
+        if sys.platform == "darwin" and entry.stat(follow_symlinks=False).st_flags:
+            os.lchflags(f"{path}/{entry.name}", 0)  # A file's owner can mark it as one that cannot be deleted.
         if entry.is_dir(follow_symlinks=False):
             moved.append(os.urandom(8).hex())
             os.chmod(entry.name, 0o700, dir_fd=directory)

@@ -59,13 +59,15 @@ def _run(plan: Plan, endings: list[int]) -> bytes:
 
 
 def _attempt(plan: Plan, port: int, endings: list[int], isolated: bool) -> bytes:
+    control, _ = endings
     reports, reporter = os.pipe()
     announcements, announcer = os.pipe()
     outsiders = [os.getpid(), os.getppid()]
     keeper = os.fork()
     if keeper == 0:
         try:
-            for descriptor in (*endings, reports, announcements):
+            # Not the watch on the host: on macOS that is a kqueue, which a child does not inherit.
+            for descriptor in (control, reports, announcements):
                 os.close(descriptor)
             os.write(reporter, _keep(plan, port, outsiders, isolated, announcer))
         except Exception as error:
@@ -96,17 +98,19 @@ def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool, announcer
     if isolated and not system.isolate(plan):
         return _NO_NAMESPACES
     system.die_with_parent()
+    confinement = system.Confinement(plan, outsiders, isolated)
     guest = os.fork()
     if guest == 0:
         try:
             os.write(announcer, b"%d" % system.own_pid())
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
-            system.exec_confined(plan, port, outsiders, isolated)
+            confinement.enter(port)
         except Exception as error:
             _refuse(error)
         finally:
             os._exit(REFUSED)
+    confinement.attend()
     while True:
         pid, status = os.wait()
         if pid == guest:

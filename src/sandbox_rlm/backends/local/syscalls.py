@@ -4,7 +4,7 @@ import errno
 import os
 from _socket import AF_INET, AF_INET6, AF_UNIX, SOCK_SEQPACKET, SOCK_STREAM
 
-from sandbox_rlm.guest.seccomp import ABSENT, DENY, PRETEND, Rule, always, equals, only
+from sandbox_rlm.guest.seccomp import ABSENT, DENY, NEW_LISTENER, PRETEND, Rule, always, equals, only
 
 _SOCKET_TYPE = 0xF
 _CLONE_NEWUSER = 0x10000000
@@ -35,9 +35,11 @@ def in_place_of_namespaces() -> list[Rule]:
     """Stop changes to the metadata of outside files, and to the limits and priorities of outside processes."""
     own_process = [equals(0, 0)]
     rules = [
-        # A filter cannot tell scratch from the rest, and failing would break shutil.copy2 and tarfile.
-        *always(PRETEND, "chmod fchmod fchmodat fchmodat2 utime utimes futimesat utimensat"),
-        *always(PRETEND, "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"),
+        # `metadata` answers chmod and utimensat. A second listener could let them through once the first has gone.
+        ("seccomp", DENY, [(1, NEW_LISTENER, NEW_LISTENER)]),
+        *always(DENY, "utime utimes futimesat"),
+        # As on a file system without extended attributes, which programs expect to meet.
+        *always(PRETEND | errno.ENOTSUP, "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"),
         *only(
             "ioctl",
             [(1, _IOCTL_GROUP, _TERMINAL_IOCTLS)],
