@@ -34,7 +34,7 @@ class Configurable:
     start_timeout: float = Options.start_timeout
     network: bool = Options.network
     env: Mapping[str, str] | None = None
-    packages: Sequence[str] | None = None
+    packages: Sequence[str | os.PathLike[str]] | None = None
     files: Mapping[str, Source] | None = None
     output_dir: str | os.PathLike[str] | None = None
     on_output: Callable[[str], object] | None = None

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from packaging.requirements import Requirement
-
 from .options import Options
+from .transfer import requirements
 
 # People copy a class's instructions onto other configurations, so the defaults add nothing to this.
 _ALWAYS = (
@@ -24,8 +23,8 @@ def instructions_for(options: Options) -> str:
         sentences.append(f"A step is stopped after {options.execution_timeout:g} seconds; its variables are kept.")
     elif options.execution_timeout not in (None, Options.execution_timeout):
         sentences.append(f"A step that takes more than {options.execution_timeout:g} seconds ends the whole run.")
-    if options.packages:
-        sentences.append(f"Installed packages: {_listed(Requirement(text).name for text in options.packages)}.")
+    if packages := requirements.names(options.packages):
+        sentences.append(f"Installed packages: {_listed(packages)}.")
     if options.files:
         sentences.append(f"Files provided in the working directory: {_listed(map(repr, options.files))}.")
     if options.output_dir is not None:

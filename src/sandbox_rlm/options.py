@@ -8,10 +8,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from . import backends
 from .backends.base import Backend
+from .transfer import requirements
 from .transfer.files import Source, guest_path
 
 OnTimeout = Literal["kill", "interrupt"]
@@ -28,7 +27,7 @@ class OptionValues(TypedDict, total=False):
     start_timeout: float
     network: bool
     env: Mapping[str, str] | None
-    packages: Sequence[str] | None
+    packages: Sequence[requirements.Package] | None
     files: Mapping[str, Source] | None
     output_dir: str | os.PathLike[str] | None
     on_output: Callable[[str], object] | None
@@ -48,7 +47,7 @@ class Options:
     start_timeout: float = 300
     network: bool = False
     env: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
-    packages: Sequence[str] = ()
+    packages: Sequence[requirements.Package] = ()
     files: Mapping[str, Source] = dataclasses.field(default_factory=dict, repr=False)
     output_dir: str | os.PathLike[str] | None = None
     on_output: Callable[[str], object] | None = None
@@ -136,14 +135,8 @@ def _env(name: str, value: Any) -> dict[str, str]:
     return env
 
 
-def _packages(name: str, value: Any) -> list[str]:
-    packages = _sequence(name, value)
-    for package in packages:
-        try:
-            Requirement(package)
-        except (InvalidRequirement, TypeError):
-            raise ValueError(f"packages: {package!r} is not a requirement such as 'pandas' or 'duckdb>=1'.") from None
-    return packages
+def _packages(name: str, value: Any) -> list[requirements.Package]:
+    return requirements.check(_sequence(name, value))
 
 
 def _files(name: str, value: Any) -> dict[str, Source]:

@@ -11,6 +11,7 @@ import pytest
 
 from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.transfer import host_dspy
+from sandbox_rlm.transfer.commands import Commands
 from sandbox_rlm.transfer.guest_python import GuestPython
 from sandbox_rlm.transfer.wheels import Wheels
 from tests.support import error_of, needs_dspy_35, run_python, run_rlm, terminal
@@ -126,7 +127,11 @@ def test_several_processes_can_build_the_same_archive_at_once(monkeypatch, tmp_p
     script = "import sandbox_rlm as s; print(s.E2BInterpreter(packages=['six==1.16.0'])('import six; six.__version__'))"
     with ThreadPoolExecutor() as threads:
         assert list(threads.map(run_python, [script] * 3)) == ["1.16.0\n"] * 3
-    assert sorted(path.name.partition("-")[2] for path in tmp_path.iterdir()) == ["pins.txt", "wheels.tar.gz"]
+    assert sorted(path.name.partition("-")[2] for path in tmp_path.iterdir()) == [
+        "layer.tar.gz",
+        "pins.txt",
+        "pins.txt",
+    ]
 
 
 def guest(**about):
@@ -146,9 +151,9 @@ def guest(**about):
     ],
 )
 def test_dspys_dependencies_resolve_for_other_machines(about, platform):
-    wheels = Wheels(guest(**about), time.monotonic() + 120, lambda: None)
-    pins = wheels.resolve(host_dspy.requirements(), [], host_dspy.installed_versions())
-    assert guest(**about).uv_arguments[-1] == platform and "pydantic-core==" in pins
+    wheels = Wheels(guest(**about), Commands(time.monotonic() + 120, lambda: None))
+    pins = wheels.resolve(host_dspy.requirements(), [], host_dspy.pins())
+    assert guest(**about).uv_arguments[-1] == platform and "pydantic-core" in pins
 
 
 def test_a_guest_satisfies_a_requirement_only_with_all_that_it_needs():

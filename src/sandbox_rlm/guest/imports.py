@@ -1,10 +1,10 @@
-"""Gets DSPy from the host when an import first needs it, and adjusts a few modules as they load."""
+"""Gets packages from the host when they are first needed, and adjusts a few modules as they load."""
 
 import contextlib
-import importlib
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -14,6 +14,7 @@ from ..protocol import errors, values
 from ..protocol.messages import Need, Resume
 from . import dspy_internals
 from .inbox import Inbox
+from .layers import Layers, active_layers, forget_modules
 from .link import Link
 from .stubs import Stubs
 
@@ -24,11 +25,13 @@ class Importer:
     def __init__(self, link: Link, inbox: Inbox, stubs: Stubs) -> None:
         self._link = link
         self._inbox = inbox
+        self._layers = Layers(inbox)
+        self._layers.restore()
+        self._install_lock = threading.Lock()
+        self._installing_thread: int | None = None
         # Classes made with pydantic are handed to DSPy, so both must see the same one.
         self._unasked = {"dspy": "dspy", "pydantic": "pydantic", "pydantic_core": "pydantic"}
-        self._installed: set[str] = set()
         self._dspy_spec: ModuleSpec | None = None
-        self._dspy_hook = dspy_internals.ImportHook()
         self._adjustments: dict[str, Callable[[Any], None]] = {
             "multiprocessing": _start_by_fork,
             dspy_internals.BRIDGE: lambda bridge: dspy_internals.keep_value_rules(bridge, stubs),
@@ -38,55 +41,67 @@ class Importer:
         sys.meta_path.insert(0, self)
 
     def between_steps(self) -> None:
-        if self._dspy_spec is None:
-            self._dspy_hook.keep_in_place()
+        """Nothing is due."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in self._unasked:
-            self._ask_for(self._unasked[name])
         if name == "dspy":
-            # DSPy's hook fires once and patches the spec that it gets, even if the caller was only looking.
-            self._dspy_spec = self._dspy_spec or self._find_elsewhere(name, path)
-            if name not in sys.modules:
-                _forget({name})  # what an interrupted import left
+            # DSPy's hook fires once and patches the spec that it gets, even if the import then fails or never comes.
+            self._dspy_spec = self._dspy_spec or self._promise(name)
             return self._dspy_spec
+        if name in self._unasked and target is None:
+            return self._promise(name)
         if name in self._adjustments and (spec := self._find_elsewhere(name, path)):
             _after_loading(spec, self._adjustments[name])
             return spec
         return None
 
-    def install(self, name: str, pieces: list[str]) -> None:
-        """Unpack a layer of packages, ahead of the guest's own."""
-        if name in self._installed:
-            return
-        from importlib import metadata
+    def install(self, name: str | None, pieces: list[str], with_commands: Sequence[str] = ()) -> None:
+        """Add a layer of packages. Doing so again changes nothing."""
+        with self._install_lock:
+            try:
+                self._installing_thread = threading.get_ident()
+                self._layers.install(name, pieces, list(with_commands))
+            finally:
+                self._installing_thread = None
 
-        layer = os.path.join(self._inbox.directory, name)
-        before = _distributions()
-        self._inbox.unpack(pieces, layer)
-        for new in metadata.distributions(path=[layer]):
-            old = before.get(_normal(new.name))
-            if old and old[0] != new.version:
-                _forget({file.parts[0].partition(".")[0] for file in new.files or ()})
-        sys.path.insert(0, layer)
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [layer, os.environ.get("PYTHONPATH")]))
-        importlib.invalidate_caches()
-        self._installed.add(name)
+    def require(self, *modules: str) -> None:
+        """During a step: make any of pandas, pyarrow and numpy importable, or raise `ImportError`."""
+        for module in modules:
+            if module not in sys.modules and not self._find_elsewhere(module, None):
+                self._ask_for(module)
+
+    def _promise(self, name: str) -> ModuleSpec:
+        """A spec that asks the host only when it is loaded. Many libraries look for a module and never import it."""
+        spec = self._find_elsewhere(name, None) or ModuleSpec(name, None, is_package=True)
+        loader: Any = _LateLoader(spec.loader, self._fetch)
+        spec.loader = loader
+        return spec
+
+    def _fetch(self, name: str) -> ModuleSpec:
+        # A .pth file may import it, in the middle of an install.
+        if (need := self._unasked.get(name)) and self._installing_thread != threading.get_ident():
+            self._ask_for(need)
+        if name == "dspy":
+            forget_modules({name})  # what an interrupted import left
+        if spec := self._find_elsewhere(name, None):
+            return spec
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
     def _ask_for(self, module: str) -> None:
-        if self._link.is_forked and PathFinder.find_spec(module):
-            return
+        if self._link.is_forked:
+            if PathFinder.find_spec(module):
+                return
+            raise ImportError(f"A child process cannot get {module} from the host. Import it before starting one.")
         try:
             answer, body = self._link.ask(lambda id: Need(id, module), values.dumps(describe_guest()))
             result = self._inbox.value(body, answer.pieces)
             if not answer.failed:
-                for name, pieces in result:
-                    self.install(name, pieces)
+                for layer in result:
+                    self.install(*layer)
             elif module == "dspy" or not PathFinder.find_spec(module):
                 raise errors.rebuild(**result)
         finally:
-            if not self._link.is_forked:
-                self._link.send(Resume())
+            self._link.send(Resume())
         self._unasked = {name: need for name, need in self._unasked.items() if module not in ("dspy", need)}
 
     def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
@@ -94,16 +109,40 @@ class Importer:
         return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
 
+class _LateLoader:
+    """Learns where its module really is at the moment of loading, and from then on acts as the real loader."""
+
+    def __init__(self, loader: Any, fetch: Callable[[str], ModuleSpec]) -> None:
+        self._loader = loader
+        self._fetch = fetch
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        real = self._fetch(spec.name)
+        self._loader = real.loader
+        vars(spec).update(vars(real), loader=self)
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+
 def describe_guest() -> dict[str, Any]:
     """What the host must know to choose packages for this machine."""
     import platform
 
+    libc, libc_version = platform.libc_ver() if sys.platform == "linux" else ("", "")
     return {
         "python": ".".join(map(str, sys.version_info[:3])),
         "system": sys.platform,
         "machine": platform.machine(),
-        "glibc": platform.libc_ver()[1],
+        "glibc": libc_version if libc == "glibc" else "",
+        "macos": platform.mac_ver()[0] if sys.platform == "darwin" else "",
         "distributions": _distributions(),
+        "layers": active_layers(),
+        "shared": os.environ.get("SANDBOX_RLM_SHARED"),
     }
 
 
@@ -114,20 +153,18 @@ def _distributions() -> dict[str, tuple[str, list[str]]]:
     found = {}
     for distribution in reversed(list(metadata.distributions())):  # the first on the path wins
         with contextlib.suppress(Exception):  # broken metadata
-            about = distribution.metadata
             # An editable install points into the user's project, which a local guest cannot read.
             if not re.search(r'"editable":\s*true', distribution.read_text("direct_url.json") or ""):
-                found[_normal(about["Name"])] = about["Version"], about.get_all("Requires-Dist") or []
+                # `distribution.metadata` parses each README too, which takes several times as long.
+                text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+                head = text.partition("\n\n")[0]
+                name = re.sub(r"[-_.]+", "-", _fields("Name", head)[0]).lower()
+                found[name] = _fields("Version", head)[0], _fields("Requires-Dist", head)
     return found
 
 
-def _normal(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def _forget(packages: set[str]) -> None:
-    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
-        del sys.modules[name]
+def _fields(name: str, head: str) -> list[str]:
+    return re.findall(rf"\n{name}: *(.*)", f"\n{head}")
 
 
 def _after_loading(spec: Any, adjust: Callable[[ModuleType], None]) -> None:

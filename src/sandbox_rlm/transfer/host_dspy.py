@@ -1,17 +1,16 @@
 """The host's own DSPy, which may be a checkout that no index has."""
 
+import contextlib
 import functools
-import io
-import tarfile
+import shutil
 from importlib import metadata
 from pathlib import Path
 
 import dspy
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
-from .cache import cached
-from .wheels import anonymous
+from .guest_python import pins_of
+from .layers import Recipe
 
 _SOURCE = Path(dspy.__file__).parent
 
@@ -30,13 +29,17 @@ def released_version() -> str | None:
 
 
 @functools.cache
-def installed_versions() -> dict[str, str]:
+def pins() -> dict[str, str]:
     """Of every distribution on the host. The guest gets the same versions where they fit it."""
-    found = reversed(list(metadata.distributions()))  # the first on the path wins
-    return {canonicalize_name(about["Name"]): about["Version"] for each in found if (about := each.metadata)["Name"]}
+    found = []
+    for distribution in reversed(list(metadata.distributions())):  # the first on the path wins
+        with contextlib.suppress(Exception):  # broken metadata
+            about = distribution.metadata
+            found.append((about["Name"] or "", about["Version"] or ""))
+    return pins_of(found)
 
 
-def archive() -> Path:
+def recipe() -> Recipe:
     files = {
         f"dspy/{path.relative_to(_SOURCE).as_posix()}": path
         for path in sorted(_SOURCE.rglob("*"))
@@ -50,14 +53,13 @@ def archive() -> Path:
         "RECORD": "".join(f"{name},,\n" for name in files),
     }
 
-    def build(path: Path) -> None:
-        with tarfile.open(path, "w:gz", compresslevel=6, dereference=True) as tar:
-            for name, file in files.items():
-                tar.add(file, name, filter=anonymous)
-            for name, text in about.items():
-                member = tarfile.TarInfo(f"dspy-{distribution.version}.dist-info/{name}")
-                member.size = len(text.encode())
-                tar.addfile(member, io.BytesIO(text.encode()))
+    def fill(layer: Path) -> None:
+        for name, file in files.items():
+            (layer / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, layer / name)
+        (folder := layer / f"dspy-{distribution.version}.dist-info").mkdir()
+        for name, text in about.items():
+            (folder / name).write_bytes(text.encode())
 
     stamps = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in files.values()]
-    return cached("dspy.tar.gz", [about, stamps], build)
+    return Recipe([about, stamps], fill)
