@@ -14,6 +14,7 @@ from aiohttp import web
 
 from .environment import direct_to_loopback
 from .faults import Refusal, require, require_fields, require_strings
+from .gateway import ENTRY
 from .provider import Provider, timestamp
 
 ENVD_VERSION = "0.6.13"
@@ -24,6 +25,7 @@ SIZE = {"cpuCount": 2, "memoryMB": 512}
 RESIZABLE = {"custom"}
 FRAME_HEADER = struct.Struct(">BI")
 LAST_FRAME = 2
+STREAM_ERRORS = {429: "resource_exhausted", 502: "unavailable", 503: "unavailable"}
 PROFILE = "unset BASH_ENV; printf 'Welcome!\\nno newline follows'; echo 'profile: not a terminal' >&2"
 
 
@@ -32,6 +34,7 @@ class E2B(Provider):
     default_template = "base"
     templates_without_python = frozenset({"no-python"})
     quota_refusal = ("You have reached the maximum number of concurrent E2B sandboxes",)
+    keeps_dead_subscribers = True
 
     async def open(self):
         self._profile = self.scratch / "profile"
@@ -51,6 +54,9 @@ class E2B(Provider):
                 web.post("/files", data("upload", self._upload)),
                 web.post("/process.Process/Start", data("run", self._run)),
                 web.post("/process.Process/SendInput", data("send", self._send)),
+                web.post("/process.Process/StreamInput", data("send", self._stream_input, streamed_body=True)),
+                web.post("/process.Process/List", data("processes", self._list_processes)),
+                web.post("/process.Process/SendSignal", data("signal", self._signal)),
             ]
         )
         return {
@@ -152,23 +158,79 @@ class E2B(Provider):
         self.write_file(machine, path, data)
         return web.json_response([{"name": os.path.basename(path), "type": "file", "path": path}])
 
-    async def _send(self, request, machine):
-        message = await request.json()
-        process = machine.processes.get(message["process"]["pid"])
+    async def _read_unary(self, request):
+        """envd logs the whole of each unary request."""
+        self.write_log(await request.read())
+        return await request.json()
+
+    def _find_process(self, machine, selector):
+        process = machine.processes.get(selector["pid"])
         require(process and (process.silenced or not process.ended.done()), "process not found", 404, "not_found")
+        return process
+
+    async def _write(self, process, data):
         require(process.stdin, "stdin is not enabled", 500, "internal")
-        if random.random() < 0.5:
-            await asyncio.sleep(0.001)  # Lets a concurrent call overtake this one, as it may on a real network.
         try:
-            await self.write_stdin(process, base64.b64decode(message["input"].get("stdin", "")))
+            await self.write_stdin(process, data)
         except ConnectionError:
             raise Refusal(500, "error writing to stdin: broken pipe", "internal") from None
+
+    async def _send(self, request, machine):
+        message = await self._read_unary(request)
+        data = stdin_of(message)
+        self.write_log(data)
+        if random.random() < 0.5:
+            await asyncio.sleep(0.001)  # Lets a concurrent call overtake this one, as it may on a real network.
+        await self._write(self._find_process(machine, message["process"]), data)
+        return web.json_response({})
+
+    async def _stream_input(self, request, machine):
+        async def feed(stream):
+            while message := await read_frame(request.content):
+                if "data" not in message:
+                    continue
+                fault = await self.gateway.fault_in_stream("send")
+                if fault.status == "ok" or fault.after_effect:
+                    try:
+                        await self._write(stream.process, stdin_of(message["data"]))
+                    except Refusal as refusal:
+                        return error_frame(refusal.code, refusal.message)
+                if fault.status != "ok":
+                    request[ENTRY]["status"] = fault.status
+                    code = STREAM_ERRORS.get(fault.status, "internal")
+                    return error_frame(code, f"status {fault.status}") if fault.status else stream.cut()
+            return frame({}) + frame({}, LAST_FRAME)
+
+        async def serve():
+            try:
+                start = await read_frame(request.content)
+                require(start, "the stream has no start event", 400, "invalid_argument")
+                process = self._find_process(machine, start["start"]["process"])
+                body = await self.serve_stream(request, machine, process, feed)
+            except Refusal as refusal:
+                body = error_frame(refusal.code, refusal.message)
+            return web.Response(body=body, content_type=request.content_type)
+
+        return serve
+
+    async def _list_processes(self, request, machine):
+        running = [process for process in machine.processes.values() if not process.ended.done()]
+        listed = [
+            {"pid": each.pid, "config": {"cmd": each.arguments[0], "args": each.arguments[1:]}} for each in running
+        ]
+        return web.json_response({"processes": listed})
+
+    async def _signal(self, request, machine):
+        message = await self._read_unary(request)
+        number = signal.Signals[message["signal"].removeprefix("SIGNAL_")]
+        self._find_process(machine, message["process"]).signal(number, os.kill)
         return web.json_response({})
 
     async def _run(self, request, machine):
         message = json.loads((await request.read())[FRAME_HEADER.size :])
         config = message["process"]
         arguments, env = [config["cmd"], *config.get("args", [])], config.get("envs", {})
+        self.write_log(*env.values())  # It logs the whole of a request to start a process.
         if arguments[:2] == ["/bin/bash", "-l"]:
             # A chatty profile takes the place of this computer's own.
             arguments.insert(1, "--noprofile")
@@ -220,6 +282,19 @@ def describe(machine):
 def only_part(multipart):
     boundary, _, rest = multipart.partition(b"\r\n")
     return rest.partition(b"\r\n\r\n")[2].rpartition(b"\r\n" + boundary)[0]
+
+
+def stdin_of(message):
+    return base64.b64decode(message["input"].get("stdin", ""))
+
+
+async def read_frame(body):
+    """The next message of a streamed request, or None at its end."""
+    try:
+        _, length = FRAME_HEADER.unpack(await body.readexactly(FRAME_HEADER.size))
+        return json.loads(await body.readexactly(length))
+    except asyncio.IncompleteReadError:
+        return None
 
 
 def frame(message, flags=0):

@@ -3,7 +3,10 @@
 import random
 from dataclasses import dataclass
 
-OPS = {"create", "renew", "network", "delete", "list", "activate", "run", "send", "upload"}
+CONTROL_OPS = {"create", "info", "renew", "network", "delete", "list", "activate"}
+DATA_OPS = {"run", "send", "output", "upload", "health", "processes", "signal"}
+"""Requests, except that "send" is also a piece of a process's input, and "output" is a piece of its output."""
+OPS = CONTROL_OPS | DATA_OPS
 
 
 class Refusal(Exception):
@@ -41,6 +44,7 @@ class Fault:
     """Seconds before anything happens. Hanging up meanwhile does not stop the work."""
 
 
+NO_FAULT = Fault()
 FLAKES = [Fault(status) for status in (429, 500, 502, 503, None)] + [
     Fault(status, after_effect=True) for status in (500, 502, None)
 ]
@@ -62,4 +66,4 @@ class Faults:
             if fault.times > 0:
                 fault.times -= 1
                 return fault
-        return self._random.choice(FLAKES) if self._random.random() < flakiness else Fault()
+        return self._random.choice(FLAKES) if self._random.random() < flakiness else NO_FAULT

@@ -29,18 +29,17 @@ class Gateway:
                 return handler(request, body)
 
             name = op(body) if callable(op) else op
-            return await self._answer(
-                request, name, request.match_info.get("id"), body, work, self.provider.switches.flaky
-            )
+            return await self._answer(request, name, request.match_info.get("id"), body, work)
 
         return route
 
-    def data(self, op, handler):
+    def data(self, op, handler, streamed_body=False):
         """A data-plane route to `handler(request, machine)`. For a stream it returns a function that serves it."""
 
         async def route(request):
             try:
-                await request.read()
+                if not streamed_body:
+                    await request.read()
             except ConnectionError:
                 return web.Response(status=400)
             sandbox_id = self.provider.addressee(request)
@@ -48,21 +47,26 @@ class Gateway:
             def work():
                 return handler(request, self.provider.admit(request, self.provider.lookup(sandbox_id)))
 
-            return await self._answer(request, op, sandbox_id, None, work, flakiness=0)
+            return await self._answer(request, op, sandbox_id, None, work)
 
         return route
 
-    async def _answer(self, request, op, sandbox_id, body, work, flakiness):
-        entry = request[ENTRY] = {"op": op, "sandbox": sandbox_id, "status": None, "body": body}
-        self.provider.log.append(entry)
+    async def fault_in_stream(self, op):
+        """What happens to one piece of an open stream. There are many, so each has a tenth of the flakiness."""
+        return await self._draw(op, self.provider.switches.flaky / 10)
+
+    async def _draw(self, op, flakiness):
         faults = self.provider.faults
         fault = faults.draw(op, flakiness)
         if fault.delay:
             await asyncio.sleep(fault.delay)
-            if (
-                faults is not self.provider.faults
-            ):  # There was a reset, and the next test must not inherit this request.
-                fault = Fault(status=None)
+        was_reset = faults is not self.provider.faults  # The next test must not inherit this request.
+        return Fault(status=None) if was_reset else fault
+
+    async def _answer(self, request, op, sandbox_id, body, work):
+        entry = request[ENTRY] = {"op": op, "sandbox": sandbox_id, "status": None, "body": body}
+        self.provider.log.append(entry)
+        fault = await self._draw(op, self.provider.switches.flaky)
         if fault.status == "ok" or fault.after_effect:
             try:
                 response = await work()

@@ -60,13 +60,13 @@ class StandIn:
         """Spoil the next `times` requests for `op`, or all of them if None. See `faults.Fault`."""
         self._call("fail", op, status, times, after_effect, delay)
 
-    def drop_streams(self):
-        """Cut every open process stream."""
-        self._call("drop_streams")
+    def drop_streams(self, sandbox_id=None):
+        """Cut every open process stream, of one sandbox or of all. For a cut in mid-line, fail "output"."""
+        self._call("drop_streams", sandbox_id)
 
-    def silence_streams(self):
-        """Leave every open process stream connected, but carry nothing more to or from its process."""
-        self._call("silence_streams")
+    def silence_streams(self, sandbox_id=None):
+        """Leave those streams connected, but carry nothing more. Their processes' writes block in the end."""
+        self._call("silence_streams", sandbox_id)
 
     def expire(self, sandbox_id):
         """End a sandbox's lease now."""
@@ -79,6 +79,10 @@ class StandIn:
     def saw(self, text):
         """Whether `text` was in anything that a guest could see. Needs the `record` switch."""
         return self._call("saw", text)
+
+    def logged(self, text):
+        """Whether the provider's own logs would hold `text`: commands, paths, tags, and E2B's unary requests."""
+        return self._call("logged", text)
 
     def _call(self, method, *arguments):
         with self._lock:

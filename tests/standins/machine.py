@@ -31,7 +31,6 @@ class Machine:
         self.settings = {}
         """Whatever else the provider has to remember."""
         self.processes = {}
-        self.streams = set()
         home, tmp = self.root / "home", self.root / "tmp"
         home.mkdir(parents=True)
         tmp.mkdir()
@@ -72,7 +71,7 @@ class Machine:
             stderr=PIPE,
             start_new_session=True,
         )
-        self.processes[child.pid] = Process(child, chunk)
+        self.processes[child.pid] = Process(child, arguments, chunk)
         return self.processes[child.pid]
 
     def pids(self):

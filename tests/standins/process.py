@@ -7,13 +7,15 @@ import signal
 
 
 class Process:
-    def __init__(self, child, chunk):
+    def __init__(self, child, arguments, chunk):
         """`chunk()` gives the largest piece of output, which a test may change at any time."""
         self.pid = child.pid
+        self.arguments = arguments
         self.stdin = child.stdin
         self.output = asyncio.Queue(64)
         """Pairs of "stdout" or "stderr" and bytes, then None. When it is full, the guest's writes block."""
         self.silenced = False
+        """Its input is lost, and nobody takes its output."""
         self.timed_out = False
         self.ended = asyncio.create_task(self._run(child, chunk))
         """Gives the return code, but only once every holder of the output pipes has closed them."""
@@ -54,10 +56,15 @@ class Process:
 
         await asyncio.gather(read("stdout"), read("stderr"))
         await self.output.put(None)
-        return await child.wait()
+        code = await child.wait()
+        if self.stdin:
+            self.stdin.close()
+        return code
 
 
 class Stream:
+    """A connection that carries a process's input, its output, or both."""
+
     def __init__(self, request, process):
         self.process = process
         self._transport = request.transport
@@ -72,34 +79,21 @@ class Stream:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
-    async def serve(self, send, *chores):
-        """Pass output to `send` until the process ends, and give its return code.
-
-        Give None if the connection is lost or one of `chores` returns, or else whatever `end` was called with.
-        """
+    async def serve(self, *jobs):
+        """Give what the first of `jobs` returns, or what `end` was called with, or None if the connection is lost."""
 
         async def run(job):
             try:
-                self.end(await job())
-            except ConnectionError:
+                self.end(await job(self))
+            except (ConnectionError, asyncio.IncompleteReadError):
                 self.end()
 
-        tasks = [asyncio.create_task(run(job)) for job in (lambda: self._forward(send), self._watch, *chores)]
+        tasks = [asyncio.create_task(run(job)) for job in (Stream._watch, *jobs)]
         try:
             return await self._outcome
         finally:
             for task in tasks:
                 task.cancel()
-            self.process.discard_output()
-
-    async def _forward(self, send):
-        while piece := await self.process.output.get():
-            if not self.process.silenced:
-                await send(*piece)
-        code = await asyncio.shield(self.process.ended)
-        if self.process.silenced:
-            await asyncio.Event().wait()
-        return code
 
     async def _watch(self):
         # aiohttp does not tell a handler that its client has gone.

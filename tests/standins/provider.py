@@ -28,6 +28,8 @@ class Provider:
     default_template: str
     templates_without_python: frozenset[str]
     quota_refusal: tuple
+    keeps_dead_subscribers: bool
+    """It never learns that the client of a silenced stream has gone, so the process's writes block for good."""
 
     def __init__(self, scratch):
         self.scratch = scratch
@@ -46,7 +48,8 @@ class Provider:
         self.log = []
         self._seen = defaultdict(bytearray)
         self._next_create = 0
-        self._streams = set()
+        self._streams = {}
+        self._logged = set()
 
     # Orders from the test, documented on `StandIn`.
 
@@ -71,13 +74,16 @@ class Provider:
     def fail(self, op, *fault):
         self.faults.plan(op, Fault(*fault))
 
-    def drop_streams(self):
-        for stream in self._streams:
+    def drop_streams(self, sandbox_id=None):
+        for stream in self._streams_of(sandbox_id):
             stream.cut()
 
-    def silence_streams(self):
-        for stream in self._streams:
+    def silence_streams(self, sandbox_id=None):
+        for stream in self._streams_of(sandbox_id):
             stream.process.silenced = True
+
+    def _streams_of(self, sandbox_id):
+        return [stream for stream, machine in self._streams.items() if sandbox_id in (None, machine.id)]
 
     async def expire(self, sandbox_id):
         self.end_lease(self.machines[sandbox_id])
@@ -93,6 +99,9 @@ class Provider:
         if not self.switches.record:
             raise ValueError("saw() needs set(record=True)")
         return any(text.encode() in seen for seen in self._seen.values())
+
+    def logged(self, text):
+        return any(text.encode() in entry for entry in self._logged)
 
     # Sandboxes.
 
@@ -111,6 +120,7 @@ class Provider:
             raise Refusal(429, *self.quota_refusal)
         machine = self._add(template, metadata, env, request[ENTRY]["body"])
         self.counters["created"] += 1
+        self.write_log(*metadata.values(), *env)  # Of the environment, only the names.
         self.record("create", json.dumps(machine.request, ensure_ascii=False).encode())
         request[ENTRY]["sandbox"] = machine.id
         return machine
@@ -154,8 +164,13 @@ class Provider:
         if self.switches.record:
             self._seen[source] += data
 
+    def write_log(self, *texts):
+        """What the real service's own logs would keep."""
+        self._logged.update(text if isinstance(text, bytes) else text.encode() for text in texts)
+
     async def start(self, machine, arguments, env, stdin=True):
         self.record("commands", "\0".join([*arguments, *map("=".join, env.items())]).encode())
+        self.write_log(*arguments)
         return await machine.start(arguments, env, stdin, lambda: self.switches.chunk)
 
     async def write_stdin(self, process, data):
@@ -164,24 +179,42 @@ class Provider:
 
     def write_file(self, machine, path, data):
         self.record("files", path.encode() + b"\0" + data)
+        self.write_log(path)
         machine.write_file(path, data)
 
-    async def follow(self, request, machine, process, send, *chores):
-        """Serve a process's stream. See `Stream.serve`."""
-        stream = Stream(request, process)
-        registers = (self._streams, machine.streams)
-        for streams in registers:
-            streams.add(stream)
+    async def follow(self, request, machine, process, send, *jobs):
+        """Pass a process's output to `send` until it ends, and give its return code. See also `Stream.serve`."""
+
+        async def forward(stream):
+            while (piece := await process.output.get()) and not process.silenced:
+                channel, data = piece
+                if (await self.gateway.fault_in_stream("output")).status != "ok":
+                    await send(channel, data[: len(data) // 2])
+                    return stream.cut()
+                await send(channel, data)
+            code = None if piece else await asyncio.shield(process.ended)
+            if process.silenced:
+                await asyncio.Event().wait()
+            return code
+
+        try:
+            return await self.serve_stream(request, machine, process, forward, *jobs)
+        finally:
+            if not (process.silenced and self.keeps_dead_subscribers and machine.state == "running"):
+                process.discard_output()
+
+    async def serve_stream(self, request, machine, process, *jobs):
+        stream, streams = Stream(request, process), self._streams
+        streams[stream] = machine
         if machine.state != "running":
             self._interrupt_streams(machine, "deleted")
         try:
-            return await stream.serve(send, *chores)
+            return await stream.serve(*jobs)
         finally:
-            for streams in registers:
-                streams.remove(stream)
+            del streams[stream]
 
     def _interrupt_streams(self, machine, reason):
-        for stream in machine.streams:
-            if not stream.process.silenced:
-                stream.process.silenced = True
-                self.interrupt(stream, reason)
+        audible = [stream for stream in self._streams_of(machine.id) if not stream.process.silenced]
+        for stream in audible:
+            stream.process.silenced = True
+            self.interrupt(stream, reason)

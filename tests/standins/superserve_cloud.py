@@ -39,6 +39,7 @@ class Superserve(Provider):
     default_template = "superserve/base"
     templates_without_python = frozenset({"superserve/base", "no-python"})
     quota_refusal = ("team has reached its sandbox limit", "too_many_sandboxes")
+    keeps_dead_subscribers = False
 
     async def open(self):
         authority = trustme.CA()
@@ -49,6 +50,7 @@ class Superserve(Provider):
             [
                 web.post("/sandboxes", control("create", self._create)),
                 web.get("/sandboxes", control("list", self._list)),
+                web.get("/sandboxes/{id}", control("info", self._info)),
                 web.patch("/sandboxes/{id}", control(name_update, self._update)),
                 web.delete("/sandboxes/{id}", control("delete", self._delete)),
                 web.post("/sandboxes/{id}/activate", control("activate", self._activate)),
@@ -120,6 +122,9 @@ class Superserve(Provider):
         if machine.state == "running":
             self._schedule_pause(machine)
         return web.Response(status=204)
+
+    async def _info(self, request, body):
+        return web.json_response(describe(self._find(request)))
 
     async def _activate(self, request, body):
         machine = self._find(request)

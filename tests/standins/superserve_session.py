@@ -40,8 +40,8 @@ class Session:
         except OSError as error:
             return {"error": f"could not start the command: {error}", "code": "exec_failed"}
         self.process.limit_time(start.get("timeout_s", 0) * self.provider.switches.command_timeout_scale)
-        chores = (self._take_input, self._ping, self._wait_for_cap)
-        outcome = await self.provider.follow(self.request, self.machine, self.process, self._send, *chores)
+        jobs = (self._take_input, self._ping, self._wait_for_cap)
+        outcome = await self.provider.follow(self.request, self.machine, self.process, self._send, *jobs)
         if isinstance(outcome, int):
             return {"exit_code": 124 if self.process.timed_out else outcome if outcome >= 0 else 128 - outcome}
         self.process.signal(signal.SIGKILL)
@@ -50,7 +50,7 @@ class Session:
     async def _send(self, channel, data):
         await self.socket.send_bytes(CHANNELS[channel] + data)
 
-    async def _take_input(self):
+    async def _take_input(self, stream):
         """One frame at a time, so a full stdin pipe holds up signals, pings and pongs too."""
         async for message in self.socket:
             if message.type is WSMsgType.PING:
@@ -58,8 +58,12 @@ class Session:
             elif message.type is WSMsgType.PONG:
                 self.pong.set()
             elif message.type is WSMsgType.BINARY and message.data.startswith(CHANNELS["stdin"]):
-                with contextlib.suppress(ConnectionError):  # The client is never told of a failed write.
-                    await self.provider.write_stdin(self.process, message.data[1:])
+                fault = await self.provider.gateway.fault_in_stream("send")
+                if fault.status == "ok" or fault.after_effect:
+                    with contextlib.suppress(ConnectionError):  # The client is never told of a failed write.
+                        await self.provider.write_stdin(self.process, message.data[1:])
+                if fault.status != "ok":
+                    return stream.cut()
             elif message.type is WSMsgType.TEXT and not self.process.silenced:
                 self._obey(json.loads(message.data))
 
@@ -69,7 +73,7 @@ class Session:
         elif order["type"] == "signal" and order["name"] in SIGNALS:
             self.process.signal(signal.Signals[order["name"]])
 
-    async def _ping(self):
+    async def _ping(self, stream):
         interval = self.provider.switches.ping_interval
         with contextlib.suppress(TimeoutError):
             while True:
@@ -79,5 +83,5 @@ class Session:
                     await self.socket.ping()
                     await self.pong.wait()
 
-    async def _wait_for_cap(self):
+    async def _wait_for_cap(self, stream):
         await asyncio.sleep(self.provider.switches.lifetime_cap or MAX_LIFETIME)

@@ -17,7 +17,7 @@ class Switches:
     lifetime_cap: float | None = None
     """Seconds that an E2B sandbox (an hour if None) or a Superserve session (twelve) may last."""
     flaky: float = 0
-    """The chance that a control-plane request fails."""
+    """The chance that a request on any route fails. A piece of an open stream has a tenth of it."""
     python: str = os.environ.get("SANDBOX_RLM_TEST_GUEST_PYTHON") or sys.executable
     """The guests' interpreter. They get none of its packages."""
     command_timeout_scale: float = 1

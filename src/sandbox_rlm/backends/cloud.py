@@ -1,5 +1,6 @@
 """What the two cloud backends share: an SDK imported late, a key kept out of sight, and errors made ours."""
 
+import asyncio
 import contextlib
 import importlib
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,13 @@ from ..keys import ApiKey, redact
 from .base import BackendError
 
 EVERYWHERE = "0.0.0.0/0"
+
+
+async def cancel(*tasks: "asyncio.Task[Any]") -> None:
+    """Stop tasks, wait for them to end, and drop their errors."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class CloudBackend:

@@ -1,14 +1,15 @@
 """Superserve, through its SDK."""
 
 import asyncio
+import ipaddress
 import math
 import shlex
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .base import BackendError, Listing, Receiver, Sandbox, SandboxGone, Spec, Throttled, TryAgain
-from .cloud import EVERYWHERE, CloudBackend
+from .base import BackendError, DiskFull, Listing, Receiver, Sandbox, SandboxGone, Spec, Throttled, TryAgain
+from .cloud import EVERYWHERE, CloudBackend, cancel
 
 if TYPE_CHECKING:
     import superserve
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
 _DEFAULT_TEMPLATE = "superserve/python-3.11"  # Superserve's own default may have no Python
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 _PAGE = 100
+_RESOLVERS = ["1.1.1.1/32", "8.8.8.8/32"]
+_ACTIVATION_SECONDS = 10
+# Process pools keep their semaphores in /dev/shm, which Superserve's guests lack.
+_MAKE_SHM = "[ -d /dev/shm ] || mkdir -m 1777 /dev/shm 2>/dev/null"
 
 
 class SuperserveBackend(CloudBackend):
@@ -32,8 +37,7 @@ class SuperserveBackend(CloudBackend):
 
     async def create(self, spec: Spec) -> Sandbox:
         sdk, began = self._sdk(), time.monotonic()
-        is_open = spec.network and not self.allow_out
-        rules = None if is_open else sdk.NetworkConfig(allow_out=self.allow_out, deny_out=[EVERYWHERE])
+        rules = self._network_rules(spec)
         with self.translating():
             try:
                 sandbox = await sdk.AsyncSandbox.create(
@@ -65,22 +69,44 @@ class SuperserveBackend(CloudBackend):
         with self.translating():
             self._sdk().Sandbox.kill_by_id(sandbox_id, api_key=self._key())
 
+    def _network_rules(self, spec: Spec) -> Any:
+        rules = self._sdk().NetworkConfig
+        if self.allow_out:
+            # The deny rule covers DNS too, so a name could not be looked up.
+            resolvers = [] if all(map(_is_address_range, self.allow_out)) else _RESOLVERS
+            return rules(allow_out=[*self.allow_out, *resolvers], deny_out=[EVERYWHERE])
+        if not spec.network:
+            return rules(deny_out=[EVERYWHERE])
+        # Without rules of its own, a sandbox takes those of its snapshot.
+        return rules(allow_out=[EVERYWHERE], deny_out=[]) if self.snapshot else None
+
     def _classify(self, error: Exception) -> tuple[type[BackendError], str]:
         sdk, status = self._sdk(), getattr(error, "status_code", None)
         if isinstance(error, sdk.NotFoundError):
-            return SandboxGone, "Superserve ends a session after 12 hours."
+            return SandboxGone, ""
         if isinstance(error, sdk.AuthenticationError):
             return BackendError, f"Check the API key ({self.key_variable})."
         if isinstance(error, sdk.RateLimitError):
             return Throttled, "Run fewer calls at once, or look for leftovers: `sandbox-rlm list --backend superserve`."
         if status == 507:
-            return BackendError, "Send less, or use a template with a larger disk."
+            return DiskFull, "Send less, or use a template with a larger disk."
         if status in (400, 402, 422):
             return BackendError, "Check the name of the template or snapshot, and the options."
         return TryAgain, ""
 
 
+def _is_address_range(rule: str) -> bool:
+    try:
+        ipaddress.ip_network(rule, strict=False)
+    except ValueError:
+        return False
+    return True
+
+
 class _SuperserveSandbox(Sandbox):
+    can_reattach = True
+    memory_advice = "For more memory, pass the template= of one built with a larger memory_mib."
+
     def __init__(
         self, backend: SuperserveBackend, sandbox: "superserve.AsyncSandbox", spec: Spec, rules: Any, began: float
     ) -> None:
@@ -91,7 +117,9 @@ class _SuperserveSandbox(Sandbox):
         self._env = dict(spec.env)
         self._unconfirmed_rules = rules
         self._began = began
+        self._has_run = False
         self._process: Any = None
+        self._exit: asyncio.Task[superserve.CommandResult] | None = None
 
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
         def forgetting(receiver: Receiver) -> Any:
@@ -104,36 +132,36 @@ class _SuperserveSandbox(Sandbox):
             return on_text
 
         async def spawn() -> None:
-            self._process = self._process or await self._sandbox.commands.spawn(
-                f"exec python3 {shlex.join(arguments)}",
+            self._process = await self._sandbox.commands.spawn(
+                f"{_MAKE_SHM}; exec python3 {shlex.join(arguments)}",
                 env=self._env,
                 on_stdout=forgetting(on_stdout),
                 on_stderr=forgetting(on_stderr),
             )
-
-        async def confirm_rules() -> None:
-            # Create succeeds even if its network rules could not be applied. An update does not.
-            if self._unconfirmed_rules:
-                await self._sandbox.update(network=self._unconfirmed_rules)
-                self._unconfirmed_rules = None
+            self._exit = asyncio.create_task(self._process.wait())
 
         with self._backend.translating():
-            for failure in await asyncio.gather(spawn(), confirm_rules(), return_exceptions=True):
+            await self._disconnect()
+            if self._has_run:
+                await self._require_not_paused()
+            self._has_run = True
+            for failure in await asyncio.gather(spawn(), self._confirm_rules(), return_exceptions=True):
                 if failure:
                     raise failure
 
     async def send(self, data: bytes) -> None:
-        with self._backend.translating():
+        try:
             await self._process.stdin.write(data)
+        except Exception:
+            await self.wait()  # which raises, unless the process has simply ended
 
     async def wait(self) -> str:
+        assert self._exit
+        await asyncio.wait([self._exit])  # cancelling the SDK's own wait would make it drop all later input
         with self._backend.translating():
-            try:
-                result = await self._process.wait()
-            except Exception as error:
-                raise TryAgain(f"{error}. Superserve's lifetime cap for a session is 12 hours.") from None
-        if result.exit_code == 0:  # which the SDK also reports when the machine went away
-            raise TryAgain(f"The session closed. {result.stderr[-500:]}")
+            result = self._exit.result()
+        if result.exit_code == 0 and result.stderr:  # how the SDK reports a session that failed
+            raise TryAgain(f"The session closed: {result.stderr[-500:]}")
         return f"exit status {result.exit_code}"
 
     async def upload(self, path: str, data: bytes) -> None:
@@ -148,8 +176,30 @@ class _SuperserveSandbox(Sandbox):
 
     async def close(self) -> None:
         with self._backend.translating():
-            # Together, because closing a dead connection can take 10 s.
-            closing = [self._process.close()] if self._process else []
-            failure, *_ = await asyncio.gather(self._sandbox.kill(), *closing, return_exceptions=True)
-            if failure:
-                raise failure
+            await self._disconnect()
+            await self._sandbox.kill()
+
+    async def _disconnect(self) -> None:
+        """Superserve then kills the command's process group."""
+        if self._exit:
+            self._process._ws.transport.abort()  # or the SDK's goodbye waits 10 s or more on a dead connection
+            await self._process.close()
+            await cancel(self._exit)
+
+    async def _require_not_paused(self) -> None:
+        """A new command would resume it, and give it its whole timeout again."""
+        status = (await self._sandbox.get_info()).status.value
+        if status in ("pausing", "paused", "failed", "deleted"):
+            raise SandboxGone(f"Superserve reports that the sandbox is {status}.")
+
+    async def _confirm_rules(self) -> None:
+        """Create succeeds even if its network rules could not be applied. An update does not."""
+        until = time.monotonic() + _ACTIVATION_SECONDS
+        while self._unconfirmed_rules:
+            try:
+                await self._sandbox.update(network=self._unconfirmed_rules)
+                self._unconfirmed_rules = None
+            except self._backend._sdk().ConflictError:  # create answers a moment before the sandbox is active
+                if time.monotonic() > until:
+                    raise
+                await asyncio.sleep(0.1)

@@ -1,0 +1,20 @@
+"""For tests that use an SDK or a backend directly."""
+
+import asyncio
+import functools
+import time
+
+
+def in_loop(test):
+    @functools.wraps(test)
+    def run(*arguments, **keywords):
+        asyncio.run(asyncio.wait_for(test(*arguments, **keywords), 60))
+
+    return run
+
+
+async def eventually(condition):
+    deadline = time.monotonic() + 15
+    while not condition():
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.01)
