@@ -2,17 +2,25 @@
 
 import asyncio
 import contextlib
+import logging
+import os
 import time
+import warnings
 
 import psutil
 import pytest
 
+from sandbox_rlm import E2BInterpreter
 from sandbox_rlm.backends import E2BBackend, SuperserveBackend
 from sandbox_rlm.backends.base import DiskFull, SandboxGone, Spec, TryAgain
 from tests.standins.support import eventually, in_loop
+from tests.support import terminal
 
 BACKENDS = {"e2b": E2BBackend, "superserve": SuperserveBackend}
 ECHO = ["-uc", "import os\nprint('ready')\nwhile data := os.read(0, 65536): os.write(1, data)"]
+
+only_e2b = pytest.mark.parametrize("provider", ["e2b"], indirect=True)
+only_superserve = pytest.mark.parametrize("provider", ["superserve"], indirect=True)
 
 
 @contextlib.asynccontextmanager
@@ -95,7 +103,7 @@ async def test_input_that_nobody_reads_holds_up_send_but_not_the_next_run(provid
 async def test_a_full_disk_and_a_deleted_sandbox_have_their_own_errors(provider):
     async with sandbox_of(provider) as sandbox:
         path = provider.sandboxes()[0]["root"] + "/tmp/file"
-        provider.fail("upload", 507)
+        provider.set(disk_mb=1)
         with pytest.raises(DiskFull, match="larger disk"):
             await sandbox.upload(path, bytes(2**21))
         await sandbox.upload(path, b"small")
@@ -105,3 +113,99 @@ async def test_a_full_disk_and_a_deleted_sandbox_have_their_own_errors(provider)
                 await attempt()
         with pytest.raises(SandboxGone):
             await sandbox.renew(60)
+
+
+def test_the_providers_logs_hold_nothing_of_the_users(cloud, provider):
+    box = cloud({"look_up": lambda: "secret result"}, env={"TOKEN": "secret env"}, files={"secret.txt": b"secret file"})
+    code = "import os; [text, look_up(), os.environ['TOKEN'], open('secret.txt').read(), len(large)]"
+    values = box.execute(code, {"text": "secret input", "large": "secret" * 200_000})
+    assert values == ["secret input", "secret result", "secret env", "secret file", 1_200_000]
+    assert provider.logged("python3") and not provider.logged("secret") and not provider.logged("look_up")
+
+
+@in_loop
+async def test_an_allow_list_reaches_its_names_and_nothing_else(provider):
+    hosts = ["api.example.com", "other.example.com", "192.0.2.1"]
+    for allow_out, expected in [
+        (["api.example.com"], ["connected", "accepted, then closed", "accepted, then closed"]),
+        (["api.example.com", "8.8.8.0/24"], ["connected", "accepted, then closed", "accepted, then closed"]),
+        (["192.0.2.0/24"], ["lookup times out", "lookup times out", "connected"]),  # DNS is no way out
+        (None, ["lookup times out", "lookup times out", "accepted, then closed"]),
+    ]:
+        async with sandbox_of(provider, network=bool(allow_out), allow_out=allow_out) as sandbox:
+            await run(sandbox)
+            assert [provider.reach(sandbox.id, host) for host in hosts] == expected
+
+
+@only_e2b
+@in_loop
+async def test_e2b_attempts_with_one_key_share_a_sandbox(provider):
+    provider.fail("create", 502, after_effect=True)
+    for _ in range(2):
+        with contextlib.suppress(TryAgain):
+            async with sandbox_of(provider, idempotency_key="one-key"):
+                pass
+    assert provider.stats()["created"] == 1 and not provider.sandboxes()
+
+
+@only_e2b
+@in_loop
+async def test_e2b_uploads_may_outlast_the_sdks_time_limit(provider, monkeypatch):
+    async with sandbox_of(provider) as sandbox:
+        monkeypatch.setattr(sandbox._sandbox.connection_config, "request_timeout", 0.1)  # in place of 60 s
+        provider.fail("upload", "ok", delay=0.2)
+        await sandbox.upload(provider.sandboxes()[0]["root"] + "/tmp/file", b"data")
+        monkeypatch.undo()
+    assert [request["status"] for request in provider.requests() if request["op"] == "upload"] == [200]
+
+
+@only_e2b
+def test_e2b_in_a_child_forked_after_use_fails_at_once_with_the_cause(provider):
+    assert E2BBackend().list({}) == []
+    with warnings.catch_warnings(action="ignore"):  # Python warns of forking with threads
+        child = os.fork()
+    if child == 0:
+        try:
+            with terminal("forked after the SDK was used.*spawn"):
+                E2BInterpreter(start_timeout=20).start()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0 and len(provider.requests()) == 1
+
+
+@only_superserve
+@in_loop
+async def test_superserve_leaves_a_paused_sandbox_paused(provider):
+    async with sandbox_of(provider) as sandbox:
+        await run(sandbox)
+        provider.pause(sandbox.id)
+        with pytest.raises(SandboxGone, match="paused"):
+            await run(sandbox)
+        assert provider.sandboxes()[0]["state"] == "paused"
+
+
+@only_superserve
+@in_loop
+async def test_superserve_takes_no_rules_or_timeout_from_a_snapshot(provider):
+    async with sandbox_of(provider, network=True, snapshot="made offline") as sandbox:
+        assert provider.reach(sandbox.id, "example.com") == "connected"
+        assert provider.sandboxes()[0]["settings"]["timeout_seconds"] == 60
+
+
+@only_superserve
+def test_superserve_starts_quietly_before_it_is_active_and_runs_process_pools(cloud, provider, caplog):
+    provider.set_or_skip(own_mounts=True, starting_seconds=0.5)
+    code = "import multiprocessing\nwith multiprocessing.Pool(2) as pool: sizes = pool.map(len, [data])\nsizes"
+    assert cloud().execute(code, {"data": "x" * 2**20}) == [2**20]
+    statuses = [request["status"] for request in provider.requests() if request["op"] == "network"]
+    assert (statuses[0], statuses[-1]) == (409, 204)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@only_superserve
+def test_superserve_without_seccomp_runs_code_only_if_the_network_is_allowed(cloud, provider):
+    provider.set_or_skip(seccomp=False)
+    with terminal("(?s)Cannot turn the network off.*network=True"):
+        cloud().start()
+    assert cloud(network=True)("1") == 1

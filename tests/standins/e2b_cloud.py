@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, unquote
 
 from aiohttp import web
 
+from . import firewall
 from .environment import direct_to_loopback
 from .faults import Refusal, require, require_fields, require_strings
 from .gateway import ENTRY
@@ -20,6 +21,7 @@ from .provider import Provider, timestamp
 ENVD_VERSION = "0.6.13"
 HOBBY_LIFETIME = 3600
 MAX_PAGE = 100
+RESOLVER = "8.8.8.8"
 TEMPLATES = {"base", "custom", "no-python"}
 SIZE = {"cpuCount": 2, "memoryMB": 512}
 RESIZABLE = {"custom"}
@@ -78,6 +80,15 @@ class E2B(Provider):
 
     def interrupt(self, stream, reason):
         stream.cut()
+
+    def firewall_verdict(self, machine, host, port):
+        rules = machine.request.get("network", {})
+        allowed, denied = rules.get("allowOut", []), rules.get("denyOut", [])
+        if not all(map(firewall.as_range, allowed)):
+            allowed = [*allowed, RESOLVER]
+        if not machine.request.get("allow_internet_access", True):
+            denied = [firewall.EVERYWHERE]
+        return firewall.verdict(allowed, denied, host, [RESOLVER], is_filtered=True)
 
     # The control plane.
 

@@ -40,12 +40,20 @@ class StandIn:
         """Change any of `switches.Switches`."""
         self._call("set", switches)
 
+    def set_or_skip(self, **switches):
+        """For switches that this computer's kernel may not allow."""
+        import pytest  # Not at the top, where the servers' process would import it too.
+
+        self.set(**switches)
+        if not self._call("can_run_guests"):
+            pytest.skip(f"this computer cannot make a guest with {switches}")
+
     def reset(self):
         """Go back to default switches, with no faults, history or sandboxes."""
         self._call("reset")
 
     def sandboxes(self):
-        """Those that exist, oldest first: id, template, metadata, state, root, pids and the create request."""
+        """Those that exist, oldest first: id, template, metadata, state, root, pids, settings, the create request."""
         return self._call("sandboxes")
 
     def requests(self):
@@ -72,6 +80,10 @@ class StandIn:
         """End a sandbox's lease now."""
         self._call("expire", sandbox_id)
 
+    def pause(self, sandbox_id):
+        """Pause a sandbox, as its owner can from the provider's console."""
+        self._call("suspend", sandbox_id)
+
     def plant(self, metadata, age=0):
         """Add a sandbox with no process and no lease, created `age` seconds ago, and return its id."""
         return self._call("plant", dict(metadata), age)
@@ -83,6 +95,10 @@ class StandIn:
     def logged(self, text):
         """Whether the provider's own logs would hold `text`: commands, paths, tags, and E2B's unary requests."""
         return self._call("logged", text)
+
+    def reach(self, sandbox_id, host, port=443):
+        """What a connection from the guest would meet: "connected", "lookup times out" or "accepted, then closed"."""
+        return self._call("reach", sandbox_id, host, port)
 
     def _call(self, method, *arguments):
         with self._lock:

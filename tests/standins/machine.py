@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from . import kernel
 from .faults import require
 from .process import Process
 
@@ -21,7 +22,8 @@ MAX_ARGUMENT = 128 * 1024
 
 
 class Machine:
-    def __init__(self, sandbox_id, scratch, path, template, metadata, env, request):
+    def __init__(self, sandbox_id, scratch, path, template, metadata, env, request, switches):
+        self._cgroup = switches.memory_mb and kernel.MemoryCgroup(f"standin-{sandbox_id}", switches.memory_mb)
         self.id, self.template, self.metadata, self.request = sandbox_id, template, metadata, request
         self.root = scratch / sandbox_id
         self.state = "running"
@@ -35,11 +37,17 @@ class Machine:
         home.mkdir(parents=True)
         tmp.mkdir()
         self._env = {"PATH": path, "HOME": str(home), "TMPDIR": str(tmp), "USER": "user", MARK: sandbox_id, **env}
+        self._has_own_mounts = switches.own_mounts
+        self._prefix = [
+            *(self._cgroup.prefix() if self._cgroup else []),
+            *(kernel.with_own_mounts(self.root) if switches.own_mounts else []),
+            *([] if switches.seccomp else kernel.without_seccomp()),
+        ]
         self._timer = None
         self._strangers = None
 
     def describe(self):
-        fields = {name: getattr(self, name) for name in ("id", "template", "metadata", "state", "request")}
+        fields = {name: getattr(self, name) for name in ("id", "template", "metadata", "state", "request", "settings")}
         return {**fields, "root": str(self.root), "pids": self.pids()}
 
     def set_timer(self, deadline, action=None):
@@ -50,12 +58,25 @@ class Machine:
         if deadline is not None:
             self._timer = asyncio.get_running_loop().call_later(deadline - time.time(), action, self)
 
-    def write_file(self, path, data):
+    def write_file(self, path, data, disk_mb):
+        if self._has_own_mounts and path.startswith("/var/tmp/"):
+            path = f"{self.root}{path}"
         target = Path(self.root, "home", path).resolve()
         require(target.is_relative_to(self.root), f"{path} is outside the sandbox")
         require(not target.is_dir(), f"{path} is a directory")
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(data)
+        target.write_bytes(b"")
+        room = len(data) if disk_mb is None else max(int(disk_mb * 2**20) - self._disk_used(), 0)
+        target.write_bytes(data[:room])
+        require(len(data) <= room, "not enough disk space available", 507)
+
+    def _disk_used(self):
+        used = 0
+        for folder, _, names in os.walk(self.root):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    used += os.lstat(os.path.join(folder, name)).st_size
+        return used
 
     async def start(self, arguments, env, stdin, chunk):
         # Linux would refuse by itself, but macOS would not.
@@ -63,6 +84,7 @@ class Machine:
             raise OSError(errno.E2BIG, "argument list too long")
         self._strangers = self._strangers or set(psutil.pids())
         child = await asyncio.create_subprocess_exec(
+            *self._prefix,
             *arguments,
             env={**self._env, **env},
             cwd=self.root / "home",
@@ -115,4 +137,12 @@ class Machine:
             await asyncio.sleep(0.005)
         for process in self.processes.values():
             process.discard_output()
+        while self._cgroup:
+            try:
+                self._cgroup = self._cgroup.remove()
+            except OSError as error:
+                if error.errno != errno.EBUSY:
+                    raise
+                self.signal_all(signal.SIGKILL)
+                await asyncio.sleep(0.005)
         await asyncio.to_thread(shutil.rmtree, self.root, ignore_errors=True)

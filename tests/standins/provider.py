@@ -22,7 +22,7 @@ def timestamp(seconds):
 
 
 class Provider:
-    """A subclass adds `open`, `addressee`, `admit`, `error_body`, `end_lease`, `interrupt` and the attributes below."""
+    """A subclass adds `open`, `addressee`, `admit`, `error_body`, `end_lease`, `interrupt` and `firewall_verdict`."""
 
     key_prefix: str
     default_template: str
@@ -57,6 +57,19 @@ class Provider:
         self.switches = dataclasses.replace(self.switches, **switches)
         search_path(self.scratch, self.switches.python)  # Built now, so that no lease is spent on it.
 
+    async def can_run_guests(self):
+        try:
+            machine = self._add(self.default_template, {}, {}, {})
+        except OSError:
+            return False
+        try:
+            process = await self.start(machine, ["/bin/sh", "-c", "exit 0"], {})
+            return await process.ended == 0
+        except OSError:
+            return False
+        finally:
+            await self.delete(machine)
+
     async def reset(self):
         self.drop_streams()
         self._forget()
@@ -90,6 +103,9 @@ class Provider:
         if sandbox_id in self._deletions:
             await self._deletions[sandbox_id]
 
+    def suspend(self, sandbox_id):
+        self.pause(self.machines[sandbox_id])
+
     def plant(self, metadata, age):
         machine = self._add(self.default_template, metadata, {}, {})
         machine.created -= age
@@ -102,6 +118,9 @@ class Provider:
 
     def logged(self, text):
         return any(text.encode() in entry for entry in self._logged)
+
+    def reach(self, sandbox_id, host, port):
+        return self.firewall_verdict(self.machines[sandbox_id], host, port)
 
     # Sandboxes.
 
@@ -135,7 +154,7 @@ class Provider:
 
     def _add(self, template, metadata, env, body):
         path = search_path(self.scratch, None if template in self.templates_without_python else self.switches.python)
-        machine = Machine(secrets.token_hex(10), self.scratch, path, template, metadata, env, body)
+        machine = Machine(secrets.token_hex(10), self.scratch, path, template, metadata, env, body, self.switches)
         self.machines[machine.id] = machine
         self.counters["peak"] = max(self.counters["peak"], len(self.existing()))
         return machine
@@ -180,7 +199,7 @@ class Provider:
     def write_file(self, machine, path, data):
         self.record("files", path.encode() + b"\0" + data)
         self.write_log(path)
-        machine.write_file(path, data)
+        machine.write_file(path, data, self.switches.disk_mb)
 
     async def follow(self, request, machine, process, send, *jobs):
         """Pass a process's output to `send` until it ends, and give its return code. See also `Stream.serve`."""

@@ -12,6 +12,7 @@ import time
 import trustme
 from aiohttp import web
 
+from . import firewall
 from .environment import direct_to_loopback, through_proxy, trusting
 from .faults import require, require_fields, require_strings
 from .provider import Provider, timestamp
@@ -21,9 +22,12 @@ HOST = "sandbox.superserve.ai"
 TUNNELS = re.compile(rf"(boxd-\w+\.)?{re.escape(HOST)}:443")
 TEMPLATES = {"superserve/base", "superserve/python-3.11", "superserve/code-interpreter", "no-python"}
 MISSING_SNAPSHOT = "missing"  # Any other snapshot exists, and has Python.
+SNAPSHOT_SETTINGS = {"network": {"deny_out": [firewall.EVERYWHERE]}, "timeout_seconds": 1}
+SNAPSHOT_ENV = {"FROM_SNAPSHOT": "1"}
+RESOLVERS = ["1.1.1.1", "8.8.8.8"]
 DAY = 24 * 3600
 MAX_PAGE = 200
-SILENCE_AFTER_PAUSE = 1
+SILENCE_AFTER_PAUSE = 0.3
 ERROR_CODES = {400: "bad_request", 401: "unauthorized", 404: "not_found", 409: "conflict", 429: "rate_limited"}
 SETTINGS = {
     "timeout_seconds": int,
@@ -85,6 +89,11 @@ class Superserve(Provider):
         delay = SILENCE_AFTER_PAUSE if reason == "paused" else 0
         asyncio.get_running_loop().call_later(delay, stream.end, "the connection to the sandbox was lost")
 
+    def firewall_verdict(self, machine, host, port):
+        rules = machine.settings.get("network", {})
+        allowed, denied = rules.get("allow_out") or [], rules.get("deny_out") or []
+        return firewall.verdict(allowed, denied, host, RESOLVERS, is_filtered=port in (80, 443))
+
     # The control plane.
 
     def _find(self, request):
@@ -106,8 +115,9 @@ class Superserve(Provider):
         require(not (snapshot and "from_template" in body), "from_template and from_snapshot exclude each other")
         require(template in TEMPLATES, "Template not found", 404)
         require(snapshot != MISSING_SNAPSHOT, "Snapshot not found", 404)
-        machine = self.create(request, snapshot or template, body.get("metadata", {}), body.get("env_vars", {}))
-        machine.settings.update(body)
+        settings, env = (SNAPSHOT_SETTINGS, SNAPSHOT_ENV) if snapshot else ({}, {})
+        machine = self.create(request, snapshot or template, body.get("metadata", {}), env | body.get("env_vars", {}))
+        machine.settings.update(settings | body, active_from=time.time() + self.switches.starting_seconds)
         self._schedule_pause(machine)
         return web.json_response({**describe(machine), "access_token": machine.token}, status=201)
 
@@ -116,7 +126,9 @@ class Superserve(Provider):
         require(body, "nothing to update")
         check_settings(body)
         machine = self._find(request)
-        require(machine.state == "running" or "network" not in body, "Sandbox must be active", 409)
+        if "network" in body:
+            require(describe(machine)["status"] == "active", "Sandbox must be active", 409)
+            require(not firewall.overlap(body["network"].get("allow_out") or []), "Internal server error", 500)
         machine.settings.update(body)
         machine.metadata = body.get("metadata", machine.metadata)
         if machine.state == "running":
@@ -141,7 +153,7 @@ class Superserve(Provider):
         query = request.query
         require(1 <= int(query.get("limit", 1)) <= MAX_PAGE, f"limit must be from 1 to {MAX_PAGE}")
         wanted = {key.removeprefix("metadata."): value for key, value in query.items() if key.startswith("metadata.")}
-        statuses = query.get("status", "active,paused")
+        statuses = query.get("status", "starting,active,paused")
         matches = [each for each in map(describe, self.existing(wanted)) if each["status"] in statuses]
         page = matches[int(query.get("offset", 0)) :][: int(query.get("limit", len(matches)))]
         return web.json_response(page[: self.switches.page_size])
@@ -173,10 +185,11 @@ def name_update(body):
 
 
 def describe(machine):
+    is_starting = time.time() < machine.settings.get("active_from", 0)
     return {
         **{name: value for name, value in machine.settings.items() if name in SETTINGS or name == "name"},
         "id": machine.id,
-        "status": "active" if machine.state == "running" else "paused",
+        "status": "paused" if machine.state != "running" else "starting" if is_starting else "active",
         "metadata": machine.metadata,
         "created_at": timestamp(machine.created),
     }

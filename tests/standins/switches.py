@@ -30,3 +30,15 @@ class Switches:
     """Whether E2B honours an idempotency key, which its published server does not show."""
     ping_interval: float = 30
     """Seconds between Superserve's pings. It waits a third as long for each pong."""
+    starting_seconds: float = 0
+    """How long after its create has answered a Superserve sandbox is still not active."""
+    disk_mb: float | None = None
+    """Uploads fail, and leave a part behind, once a sandbox's files would take more. A guest's own writes do not."""
+
+    # These apply to sandboxes made afterwards. See `kernel`, and `StandIn.set_or_skip`.
+    memory_mb: int | None = None
+    """The kernel kills a guest's process when all of them together use more."""
+    own_mounts: bool = False
+    """As on Superserve: the guest is root, and has no /dev/shm, no TMPDIR, and a /var/tmp of mode 755."""
+    seccomp: bool = True
+    """Whether the guest's kernel has system-call filters."""

@@ -14,43 +14,19 @@ import psutil
 import pytest
 import superserve
 
-from . import StandIn
 from .handle import PROJECT
+from .support import eventually, in_loop
 
 PYTHON = "superserve/python-3.11"
 
 
-@pytest.fixture(scope="module")
-def clouds():
-    with StandIn("e2b") as first, StandIn("superserve") as second, pytest.MonkeyPatch.context() as patch:
-        for name, value in {**first.env, **second.env}.items():
-            patch.setenv(name, value)
-        yield {"e2b": first, "superserve": second}
-
-
 @pytest.fixture(params=["e2b", "superserve"])
-def cloud(request, clouds):
-    yield clouds[request.param]
-    clouds[request.param].reset()
+def cloud(request, standins):
+    return standins[request.param]
 
 
 only_e2b = pytest.mark.parametrize("cloud", ["e2b"], indirect=True)
 only_superserve = pytest.mark.parametrize("cloud", ["superserve"], indirect=True)
-
-
-def in_loop(test):
-    @functools.wraps(test)
-    def run(*arguments, **keywords):
-        asyncio.run(asyncio.wait_for(test(*arguments, **keywords), 60))
-
-    return run
-
-
-async def eventually(condition):
-    deadline = time.monotonic() + 15
-    while not condition():
-        assert time.monotonic() < deadline
-        await asyncio.sleep(0.02)
 
 
 def is_alive(pid):
@@ -69,14 +45,14 @@ class Guest:
     """A command that has started, behind the same few names for both SDKs."""
 
     @classmethod
-    async def start(cls, cloud, command, time_limit=0, **options):
+    async def start(cls, cloud, command, **options):
         self = cls()
         self.pieces = []
         self.sandbox = await create(cloud, **options)
         commands, command = self.sandbox.commands, f"echo ready; {command}"
         if cloud.name == "e2b":
             self.handle = await commands.run(
-                command, background=True, stdin=True, timeout=time_limit, on_stdout=self.pieces.append
+                command, background=True, stdin=True, timeout=0, on_stdout=self.pieces.append
             )
             self.send = functools.partial(commands.send_stdin, self.handle.pid)
         else:
@@ -107,12 +83,12 @@ async def test_guest_has_a_bare_python_and_nothing_of_the_host(cloud):
 
 @in_loop
 async def test_data_is_delayed_cut_counted_and_recorded(cloud):
-    cloud.set(chunk=1021, rtt=0.2, record=True)
+    cloud.set(chunk=1021, rtt=0.04, record=True)
     guest = await Guest.start(cloud, "exec cat")
     text, sent = "é" * 50_000, time.monotonic()
     await guest.send(text)
     await eventually(lambda: guest.output == text)
-    assert time.monotonic() - sent >= 0.2
+    assert time.monotonic() - sent >= 0.04
     assert max(map(len, guest.pieces)) <= 1021
     assert min(cloud.stats()["bytes_in"], cloud.stats()["bytes_out"]) > 100_000
     assert cloud.saw(text) and cloud.saw("exec cat") and not cloud.saw("something else")
@@ -133,7 +109,7 @@ async def test_a_child_holds_back_the_exit_and_dies_with_the_sandbox(cloud):
     script = "import subprocess; print(subprocess.Popen(['sleep', '99'], start_new_session=True).pid)"
     guest = await Guest.start(cloud, f'exec python3 -c "{script}"')
     await eventually(lambda: guest.output and cloud.sandboxes()[0]["pids"] == [int(guest.output)])
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.05)
     assert not guest.end.done()
     root = Path(cloud.sandboxes()[0]["root"])
     await guest.sandbox.kill()
@@ -141,30 +117,63 @@ async def test_a_child_holds_back_the_exit_and_dies_with_the_sandbox(cloud):
 
 
 @in_loop
-async def test_a_dropped_stream_kills_the_group_only_on_superserve(cloud):
-    guest = await Guest.start(cloud, "sleep 99 & exec cat")
-    await eventually(lambda: len(cloud.sandboxes()[0]["pids"]) == 2)
-    cloud.drop_streams()
+async def test_a_dropped_stream_kills_the_group_only_on_superserve_and_never_a_detached_child(cloud):
+    bystander = await Guest.start(cloud, "exec cat")
+    detach = "import os, time; os.setsid(); print('detached', flush=True); time.sleep(99)"
+    guest = await Guest.start(cloud, f'sleep 99 & python3 -c "{detach}" & exec cat')
+    await eventually(lambda: "detached" in guest.output)
+    cloud.drop_streams(cloud.sandboxes()[1]["id"])
     with pytest.raises(Exception, match=r"(?i)connection|body"):
         await guest.end
-    await asyncio.sleep(0.2)
-    await eventually(lambda: len(cloud.sandboxes()[0]["pids"]) == (2 if cloud.name == "e2b" else 0))
+    await bystander.send("still here")
+    await eventually(lambda: bystander.output == "still here")
+    await eventually(lambda: len(cloud.sandboxes()[1]["pids"]) == (3 if cloud.name == "e2b" else 1))
+    pids = cloud.sandboxes()[1]["pids"]
+    await guest.sandbox.kill()
+    assert not any(map(is_alive, pids))
 
 
 @in_loop
-async def test_a_silenced_stream_stays_open(cloud):
-    cloud.set(ping_interval=0.9)
-    guest = await Guest.start(cloud, "exec cat")
+async def test_a_silenced_stream_stays_open_and_blocks_its_writer(cloud):
+    guest = await Guest.start(cloud, "until [ -e go ]; do sleep 0.01; done; head -c 9000000 /dev/zero; touch done")
+    home = Path(cloud.sandboxes()[0]["root"], "home")
     cloud.silence_streams()
-    await guest.send("anyone?")
-    await asyncio.sleep(1.5)
-    assert not guest.output and not guest.end.done()
+    (home / "go").touch()
+    await asyncio.sleep(0.3)
+    assert not guest.output and not guest.end.done() and not (home / "done").exists()
+
+
+@only_superserve
+@in_loop
+async def test_superserve_snapshots_pass_on_their_settings(cloud):
+    guest = await Guest.start(cloud, "echo $FROM_SNAPSHOT", from_template=None, from_snapshot="any", timeout_seconds=9)
+    await guest.end
+    assert guest.output == "1\n" and cloud.reach(guest.sandbox.id, "example.com") == "lookup times out"
+    assert cloud.reach(guest.sandbox.id, "192.0.2.1", 22) == "connected"
+
+
+@only_superserve
+@in_loop
+async def test_a_guest_can_lack_shared_memory(cloud):
+    cloud.set_or_skip(own_mounts=True)
+    guest = await Guest.start(cloud, "python3 -c 'import multiprocessing as m; m.Lock()' 2>&1; stat -c %a /var/tmp")
+    await guest.end
+    assert "Error" in guest.output and guest.output.endswith("755\n")
+
+
+@only_e2b
+@in_loop
+async def test_the_kernel_kills_a_guest_past_its_memory(cloud):
+    cloud.set_or_skip(memory_mb=32)
+    guest = await Guest.start(cloud, "python3 -c 'b\"x\" * 2**23'; echo $?; python3 -c 'b\"x\" * 2**26'; echo $?")
+    await guest.end
+    assert guest.output.split() == ["0", "137"]
 
 
 @in_loop
 async def test_lost_answers_and_limits(cloud):
     cloud.fail("create", status=None, after_effect=True)
-    cloud.fail("create", status="ok", delay=0.3)
+    cloud.fail("create", status="ok", delay=0.1)
     cloud.set(quota=2)
     with pytest.raises(Exception, match=r"(?i)connect|request"):
         await create(cloud)
@@ -218,18 +227,17 @@ def test_listing_is_filtered_and_paged(cloud):
 @only_e2b
 @in_loop
 async def test_e2b_command_timeout_kills(cloud):
-    cloud.set(command_timeout_scale=0.02)
-    guest = await Guest.start(cloud, "exec cat", time_limit=60)
+    cloud.set(command_timeout_scale=0.002)
     with pytest.raises(e2b.TimeoutException):
-        await guest.end
+        await (await create(cloud)).commands.run("exec sleep 99")
     assert cloud.sandboxes()[0]["pids"] == []
 
 
 @only_e2b
 @in_loop
 async def test_e2b_clamps_renewal_silently(cloud):
-    cloud.set(lifetime_cap=2)
-    guest = await Guest.start(cloud, "exec cat", timeout=2)
+    guest = await Guest.start(cloud, "exec cat")
+    cloud.set(lifetime_cap=0.2)
     await guest.sandbox.set_timeout(999)
     with pytest.raises(e2b.SandboxNotRunningException):
         await guest.end
@@ -239,21 +247,21 @@ async def test_e2b_clamps_renewal_silently(cloud):
 
 @only_e2b
 @in_loop
-async def test_e2b_concurrent_input_has_no_order(cloud):
+async def test_e2b_concurrent_unary_input_has_no_order_and_is_logged(cloud):
     guest = await Guest.start(cloud, "exec cat")
     lines = [f"{number:03}" for number in range(100)]
     await asyncio.gather(*(guest.send(line + "\n") for line in lines))
     await eventually(lambda: sorted(guest.output.split()) == lines)
-    assert guest.output.split() != lines
+    assert guest.output.split() != lines and cloud.logged("042\n")
 
 
 @only_superserve
 @in_loop
 async def test_superserve_update_does_not_restart_the_clock(cloud):
     guest = await Guest.start(cloud, "exec cat", timeout_seconds=99)
-    await asyncio.sleep(2)
-    await guest.sandbox.update(timeout_seconds=2)
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(1)
+    await guest.sandbox.update(timeout_seconds=1)
+    await asyncio.sleep(0.05)
     assert cloud.sandboxes()[0]["state"] == "paused"
     result = await guest.end
     assert result.exit_code == 0 and "lost" in result.stderr
@@ -266,7 +274,7 @@ async def test_superserve_update_does_not_restart_the_clock(cloud):
 @only_superserve
 @in_loop
 async def test_superserve_full_stdin_blocks_signals_and_pongs(cloud):
-    cloud.set(ping_interval=1.5)
+    cloud.set(ping_interval=0.45)
     guest = await Guest.start(cloud, "exec sleep 99")
     await guest.send(bytes(200_000))
     await guest.handle.kill("SIGTERM")

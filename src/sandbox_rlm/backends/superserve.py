@@ -1,6 +1,7 @@
 """Superserve, through its SDK."""
 
 import asyncio
+import contextlib
 import ipaddress
 import math
 import shlex
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _DEFAULT_TEMPLATE = "superserve/python-3.11"  # Superserve's own default may have no Python
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 _PAGE = 100
-_RESOLVERS = ["1.1.1.1/32", "8.8.8.8/32"]
+_RESOLVERS = [ipaddress.ip_address("1.1.1.1"), ipaddress.ip_address("8.8.8.8")]
 _ACTIVATION_SECONDS = 10
 # Process pools keep their semaphores in /dev/shm, which Superserve's guests lack.
 _MAKE_SHM = "[ -d /dev/shm ] || mkdir -m 1777 /dev/shm 2>/dev/null"
@@ -72,9 +73,7 @@ class SuperserveBackend(CloudBackend):
     def _network_rules(self, spec: Spec) -> Any:
         rules = self._sdk().NetworkConfig
         if self.allow_out:
-            # The deny rule covers DNS too, so a name could not be looked up.
-            resolvers = [] if all(map(_is_address_range, self.allow_out)) else _RESOLVERS
-            return rules(allow_out=[*self.allow_out, *resolvers], deny_out=[EVERYWHERE])
+            return rules(allow_out=self.allow_out + _resolvers_needed(self.allow_out), deny_out=[EVERYWHERE])
         if not spec.network:
             return rules(deny_out=[EVERYWHERE])
         # Without rules of its own, a sandbox takes those of its snapshot.
@@ -95,12 +94,15 @@ class SuperserveBackend(CloudBackend):
         return TryAgain, ""
 
 
-def _is_address_range(rule: str) -> bool:
-    try:
-        ipaddress.ip_network(rule, strict=False)
-    except ValueError:
-        return False
-    return True
+def _resolvers_needed(allowed: Sequence[str]) -> list[str]:
+    """The deny rule covers DNS too, so an allowed name could not be looked up. Ranges must not overlap."""
+    ranges = []
+    for rule in allowed:
+        with contextlib.suppress(ValueError):  # it is a name
+            ranges.append(ipaddress.ip_network(rule, strict=False))
+    if len(ranges) == len(allowed):
+        return []
+    return [f"{address}/32" for address in _RESOLVERS if not any(address in each for each in ranges)]
 
 
 class _SuperserveSandbox(Sandbox):
@@ -202,4 +204,4 @@ class _SuperserveSandbox(Sandbox):
             except self._backend._sdk().ConflictError:  # create answers a moment before the sandbox is active
                 if time.monotonic() > until:
                     raise
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(0.05)
