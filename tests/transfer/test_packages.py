@@ -1,24 +1,39 @@
 """Shipping DSPy and packages to a guest."""
 
 import os
+import platform
 import shutil
+import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import dspy
 import pytest
 
 from sandbox_rlm import SandboxInterpreter
-from sandbox_rlm.transfer import host_dspy
+from sandbox_rlm.connection import Connection
+from sandbox_rlm.guest.imports import describe_guest
+from sandbox_rlm.transfer import host_dspy, packages
 from sandbox_rlm.transfer.commands import Commands
 from sandbox_rlm.transfer.guest_python import GuestPython
 from sandbox_rlm.transfer.wheels import Wheels
 from tests.support import error_of, needs_dspy_35, run_python, run_rlm, terminal
+from tests.transfer.wheels import make_wheel
+
+SHELL = "import subprocess; subprocess.getoutput(command)"
+REQUIRE = "import sys; [require] = [finder.require for finder in sys.meta_path if hasattr(finder, 'require')]"
 
 
-def uploads(provider):
-    return sum(request["op"] == "upload" for request in provider.requests())
+@pytest.fixture
+def provider(standins):
+    """Nothing here depends on which cloud it is."""
+    return standins["e2b"]
+
+
+@pytest.fixture
+def remote(interpreters):
+    return lambda **options: interpreters(backend="e2b", **options)
 
 
 @pytest.fixture
@@ -29,81 +44,130 @@ def no_index(monkeypatch, tmp_path):
     monkeypatch.setenv("UV_OFFLINE", "1")
 
 
-def test_a_call_that_never_imports_dspy_uploads_and_builds_nothing(provider, no_index, tmp_path):
-    run_rlm("n -> answer", SandboxInterpreter.factory(backend=provider.name), "SUBMIT(llm_query('?'))", n=1)
-    assert uploads(provider) == 0 and not (tmp_path / "cache").exists()
+@pytest.fixture
+def index(no_index, monkeypatch, tmp_path):
+    """A directory that stands for the index."""
+    (directory := tmp_path / "index").mkdir()
+    monkeypatch.setenv("UV_FIND_LINKS", str(directory))
+    return directory
 
 
-def test_shipping_happens_once_and_does_not_count_against_the_step(cloud, provider, monkeypatch):
-    provider.fail("upload", "ok", delay=9)
-    box = cloud(execution_timeout=8)
-    assert box("import dspy; dspy.__version__") == dspy.__version__
+@pytest.fixture
+def shipping(monkeypatch):
+    """The `Packages` of each sandbox, in the order of their starts."""
+    made, initialize = [], packages.Packages.__init__
+    monkeypatch.setattr(packages.Packages, "__init__", lambda self, *args: made.append(self) or initialize(self, *args))
+    return made
+
+
+def uploads(provider):
+    return sum(request["op"] == "upload" for request in provider.requests())
+
+
+def built(tmp_path):
+    return list(tmp_path.glob("cache/**/seal"))
+
+
+def shell(box, command):
+    return box(SHELL, {"command": command})
+
+
+def test_packages_behave_as_installed_ones(make, tmp_path):
+    files = {
+        "kit.py": "class Cli:\n    def main(): import freezegun; print('entry point'); return 3",
+        "kit.pth": "import os; os.environ['KIT'] = str(os.getpid())\nkit_extras\n",
+        "kit_extras/extra.py": "",
+        "kit-1.0.data/scripts/kit-script": "#!python\nimport sys, kit; print(__name__, sys.argv[1])",
+    }
+    wheel = make_wheel(tmp_path, "kit", files=files, scripts="kit = kit:Cli.main")
+    project = {"src/mine.py": b"import os\n", "test_it.py": b"import freezegun, mine\ndef test(): pass\n"}
+    box = make(packages=["ruff", "freezegun", "pytest", wheel], files=project)
+    assert "F401" in shell(box, "ruff check src")
+    assert "1 passed" in shell(box, "PYTHONPATH=src python -m pytest --disable-plugin-autoload")
+    assert shell(box, "kit; echo $?; env -i $(command -v kit-script) 'a b'") == "entry point\n3\n__main__ a b"
+    check = "import extra, os; print(os.environ['KIT'] == str(os.getpid()))"
+    assert box(check) == "True"
+    for python in ("python3 -I", box("import sys; sys.executable")):
+        assert shell(box, f'{python} -c "{check}"') == "True"
+
+
+def test_a_guest_that_has_the_packages_is_sent_nothing_and_still_gets_their_commands(interpreters, no_index, tmp_path):
+    box = interpreters(packages=["pandas>=1", "pytest", "absent; python_version < '3'"], env={"PATH": "/usr/bin:/bin"})
+    assert box("import dspy; dspy.__file__") == dspy.__file__
+    assert shell(box, "pytest --version") == f"pytest {pytest.__version__}"
+    assert not built(tmp_path)
+
+
+def test_a_call_that_only_looks_for_dspy_uploads_and_builds_nothing(provider, no_index, tmp_path):
+    look = "from importlib.util import find_spec; assert all(map(find_spec, ['pydantic', 'pydantic_core', 'dspy']))"
+    run_rlm("n -> answer", SandboxInterpreter.factory(backend="e2b"), f"{look}; SUBMIT(llm_query('?'))", n=1)
+    assert uploads(provider) == 0 and not built(tmp_path)
+
+
+def test_dspy_is_shipped_once_even_if_the_disk_was_full_at_first(remote, provider):
+    box = remote()
+    box("import glob, os, resource; limits = resource.getrlimit(resource.RLIMIT_FSIZE)")
+    assert "OSError" in error_of(box, "resource.setrlimit(resource.RLIMIT_FSIZE, (99_000, limits[1])); import pydantic")
+    assert box("glob.glob(os.environ['TMPDIR'] + '/.sandbox-rlm-*/packages/*')") == []
     shipped = uploads(provider)
-    assert box("import jsonschema, pydantic, yaml") is None and uploads(provider) == shipped
-    monkeypatch.setenv("UV_OFFLINE", "1")
-    monkeypatch.setenv("UV_NO_CACHE", "1")
-    assert cloud()("import dspy; dspy.__version__") == dspy.__version__  # from our cache
+    box("resource.setrlimit(resource.RLIMIT_FSIZE, limits); import pydantic, yaml")
+    assert uploads(provider) == shipped
+    assert box("import dspy; dspy.__version__") == dspy.__version__
 
 
-def test_unpacking_does_not_count_against_the_step_but_what_follows_does(cloud):
-    box = cloud(execution_timeout=3, on_timeout="interrupt")
-    box("import tarfile, time\nextract = tarfile.TarFile.extractall")
-    box("tarfile.TarFile.extractall = lambda *args: time.sleep(4) or extract(*args)")
-    message = error_of(box, "import pydantic; print('imported'); time.sleep(60)")
+def test_shipping_does_not_count_against_the_step_but_what_follows_does(remote, provider):
+    box = remote(execution_timeout=1, on_timeout="interrupt")
+    box("import importlib.metadata, tarfile, time\nextract = tarfile.TarFile.extractall")
+    box("tarfile.TarFile.extractall = lambda *args: time.sleep(1) or extract(*args)")
+    message = error_of(box, "import pydantic_core; print('imported'); time.sleep(60)")
     assert message.startswith("imported\n") and "timed out" in message
 
 
-def test_shipping_counts_against_start_timeout(cloud, provider):
-    cloud()("import dspy")  # fills the cache
-    box = cloud(start_timeout=5)
-    provider.fail("upload", "ok", times=None, delay=8)
-    with terminal("too long.*start_timeout"):
-        box("import dspy")
-
-
-def test_a_guest_that_has_what_is_needed_is_sent_nothing(interpreters, no_index, tmp_path):
-    box = interpreters(packages=["pandas>=1", "absent; python_version < '3'"])
-    assert box("import dspy, pandas; dspy.__file__") == dspy.__file__
-    assert not (tmp_path / "cache").exists()
+def test_shipping_counts_against_start_timeout(remote, provider, monkeypatch):
+    remote()("import pydantic_core")  # fills the cache
+    (box := remote()).start()
+    monkeypatch.setattr(Connection, "deadline", lambda _: time.monotonic() + 0.3)
+    provider.fail("upload", "ok", times=None, delay=1)
+    with pytest.raises(dspy.CodeInterpreterError, match=r"too long.*start_timeout"):
+        box("import pydantic_core")
 
 
 @needs_dspy_35
-def test_dspy_cannot_reduce_a_failure_to_a_warning(provider, no_index):
-    factory = SandboxInterpreter.factory(backend=provider.name)
+def test_dspy_cannot_reduce_a_failure_to_a_warning(no_index):
     with terminal("(?s)could not be imported.*package index"):
-        run_rlm("n -> picture: dspy.Image", factory, "SUBMIT(1)", n=1)
+        run_rlm("n -> picture: dspy.Image", SandboxInterpreter.factory(backend="e2b"), "SUBMIT(1)", n=1)
 
 
-def test_a_model_whose_import_fails_is_told_why_and_can_go_on(cloud, no_index, caplog):
-    box = cloud()
+def test_a_model_whose_import_fails_is_told_why_and_can_go_on(remote, no_index, caplog):
+    box = remote()
     assert "package index" in error_of(box, "x = 1\nimport dspy")
     assert box("x") == 1 and "Could not ship dspy" in caplog.text
 
 
 @needs_dspy_35
-def test_an_interrupted_import_can_be_repeated(provider):
-    provider.fail("upload", "ok", delay=2)
+def test_the_bridge_works_after_a_look_for_dspy_and_an_interrupted_import(provider):
+    provider.fail("upload", "ok", delay=0.4)
     steps = (
-        "import signal; signal.signal(14, signal.default_int_handler); signal.setitimer(0, 1)\nimport dspy",
+        "import importlib.util, signal; importlib.util.find_spec('dspy')",
+        "signal.signal(14, signal.default_int_handler); signal.setitimer(0, 0.3)\nimport dspy",
         "import dspy; SUBMIT(dspy.Predict('q -> answer')(q='?').answer)",
     )
-    result = run_rlm("n -> answer", SandboxInterpreter.factory(backend=provider.name), *steps, n=1)
-    assert "KeyboardInterrupt" in result.trajectory[0]["output"] and result.answer == "from the model"
+    result = run_rlm("n -> answer", SandboxInterpreter.factory(backend="e2b"), *steps, n=1)
+    assert "KeyboardInterrupt" in result.trajectory[1]["output"] and result.answer == "from the model"
 
 
-@pytest.mark.parametrize("first", ["dspy", "tqdm"])
-def test_packages_and_dspy_agree_whichever_is_imported_first(standins, interpreters, first):
-    box = interpreters(backend="e2b", packages=["tqdm==4.66.5"])
-    assert box(f"import {first}\nimport dspy, tqdm; tqdm.__version__") == "4.66.5"
+def test_packages_and_dspy_agree(remote):
+    box = remote(packages=["tqdm==4.66.5"])
+    assert box("import pydantic, tqdm; tqdm.__version__") == "4.66.5"
     with terminal("(?s)pydantic<2"):
-        interpreters(backend="e2b", packages=["pydantic<2"]).start()
+        remote(packages=["pydantic<2"]).start()
 
 
-def test_an_old_copy_that_was_already_imported_does_not_break_dspy(cloud, tmp_path):
+def test_an_old_copy_that_was_already_imported_does_not_break_dspy(remote, tmp_path):
     (tmp_path / "typing_extensions.py").write_text("old = True")
     (about := tmp_path / "typing_extensions-1.0.dist-info").mkdir()
     (about / "METADATA").write_text("Name: typing_extensions\nVersion: 1.0\n")
-    box = cloud(env={"PYTHONPATH": str(tmp_path)})
+    box = remote(env={"PYTHONPATH": str(tmp_path)})
     assert box("import typing_extensions; typing_extensions.old") is True
     assert box("import dspy; dspy.Predict.__name__") == "Predict"
 
@@ -117,21 +181,49 @@ def test_a_checkout_of_dspy_works_locally_and_stays_unreadable(no_index, tmp_pat
         import dspy, sandbox_rlm
         with sandbox_rlm.SandboxInterpreter() as box:
             print(box('import dspy; dspy.edited'))
-            print(box('try: open(path)\\nexcept PermissionError: print("closed")', {'path': dspy.__file__}))
+            print(box('try: open(path)\\nexcept OSError: print("closed")', {'path': dspy.__file__}))
     """
     assert run_python(script, env=os.environ | {"PYTHONPATH": str(checkout)}) == "True\nclosed\n"
 
 
-def test_several_processes_can_build_the_same_archive_at_once(monkeypatch, tmp_path):
-    monkeypatch.setenv("SANDBOX_RLM_CACHE", str(tmp_path))
-    script = "import sandbox_rlm as s; print(s.E2BInterpreter(packages=['six==1.16.0'])('import six; six.__version__'))"
-    with ThreadPoolExecutor() as threads:
-        assert list(threads.map(run_python, [script] * 3)) == ["1.16.0\n"] * 3
-    assert sorted(path.name.partition("-")[2] for path in tmp_path.iterdir()) == [
-        "layer.tar.gz",
-        "pins.txt",
-        "pins.txt",
-    ]
+def test_later_packages_prefer_the_hosts_versions_and_keep_the_guests(remote, provider, index, shipping, monkeypatch):
+    for version in ("1.0", "2.0", "3.0"):
+        make_wheel(index, "numpy", version)
+        make_wheel(index, "pyarrow", version)
+        make_wheel(index, "pandas", version, requires=[f"numpy>={version}"])
+    make_wheel(index, "needy", requires=["numpy>=3"])
+    monkeypatch.setattr(host_dspy, "pins", lambda: {n: f"{n}==2.0" for n in ("numpy", "pandas", "pyarrow")})
+    (box := remote()).start()
+    until = time.monotonic() + 60
+    shipping[0].ensure(["numpy<2"], until)
+    box(f"{REQUIRE}; import numpy; first = numpy; require('pandas', 'pyarrow'); import numpy, pandas, pyarrow")
+    assert box("[numpy is first, pandas.version, pyarrow.version]") == [True, "1.0", "2.0"]
+    shipping[0].ensure(["pandas", "pyarrow"], until)
+    assert uploads(provider) == 3
+    with pytest.raises(ImportError, match="numpy>=3"):
+        shipping[0].ensure(["needy"], until)
+    assert "Name it in packages=" in error_of(box, "require('needy')")
+
+
+def test_a_copy_of_the_layers_works_elsewhere_without_the_host(remote, index, shipping, tmp_path):
+    make_wheel(index, "first", files={"both.py": "def main(): print('first')"}, scripts="both = both:main")
+    make_wheel(index, "second", files={"both.py": "def main(): print('second')"}, scripts="both = both:main")
+    (box := remote()).start()
+    shipping[0].ensure(["first"], time.monotonic() + 60)
+    shipping[0].ensure(["second"], time.monotonic() + 60)
+    shutil.copytree(Path(box("import both; both.__file__")).parents[1], tmp_path / "in box/packages", symlinks=True)
+    box.shutdown()
+    script = """
+        import os, sys, types
+        sys.modules["ours"] = types.ModuleType("ours")
+        sys.modules["ours"].__path__ = ["src/sandbox_rlm"]
+        from ours.guest import imports, inbox
+        importer = imports.Importer(None, inbox.Inbox(sys.argv[1]), None)
+        importer.install(imports.describe_guest()["layers"][-1], ["gone"], ["first"])
+        import both, first
+        both.main(), sys.stdout.flush(), os.system("both")
+    """
+    assert run_python(script, tmp_path / "in box") == "second\nsecond\n"
 
 
 def guest(**about):
@@ -140,20 +232,40 @@ def guest(**about):
     )
 
 
-@pytest.mark.parametrize(
-    ("about", "platform"),
-    [
-        ({}, "x86_64-manylinux_2_36"),
-        ({"glibc": "2.43", "machine": "aarch64"}, "aarch64-manylinux_2_40"),
-        ({"glibc": "2.29"}, "x86_64-manylinux_2_28"),
-        ({"glibc": ""}, "x86_64-unknown-linux-musl"),
-        ({"glibc": "", "system": "darwin", "machine": "arm64"}, "aarch64-apple-darwin"),
-    ],
-)
-def test_dspys_dependencies_resolve_for_other_machines(about, platform):
-    wheels = Wheels(guest(**about), Commands(time.monotonic() + 120, lambda: None))
-    pins = wheels.resolve(host_dspy.requirements(), [], host_dspy.pins())
-    assert guest(**about).uv_arguments[-1] == platform and "pydantic-core" in pins
+def wheels_for(described):
+    return Wheels(described, Commands(time.monotonic() + 120, lambda: None))
+
+
+def test_each_machine_gets_its_own_kind_of_wheel(monkeypatch):
+    assert guest().uv_arguments[-1] == "x86_64-manylinux_2_36"
+    assert guest(glibc="2.43", machine="aarch64").uv_arguments[-1] == "aarch64-manylinux_2_40"
+    assert guest(glibc="2.29").uv_arguments[-1] == "x86_64-manylinux_2_28"
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("musl", "1.2.5"))
+    assert GuestPython.read(describe_guest()).uv_arguments[-1].endswith("-unknown-linux-musl")
+
+
+@pytest.mark.parametrize("about", [{"glibc": "2.43", "machine": "aarch64"}, {"glibc": "", "python": "3.14.0"}])
+def test_dspys_dependencies_resolve_for_other_machines(about):
+    assert "pydantic-core" in wheels_for(guest(**about)).resolve(host_dspy.requirements(), [], host_dspy.pins())
+
+
+def test_a_mac_gets_wheels_for_its_own_system(index):
+    make_wheel(index, "metal", "1.0", tag="py3-none-macosx_11_0_arm64")
+    make_wheel(index, "metal", "2.0", tag="py3-none-macosx_15_0_arm64")
+    for macos, version in (("15.1.1", "2.0"), ("12", "1.0")):
+        mac = guest(system="darwin", machine="arm64", glibc="", macos=macos)
+        assert wheels_for(mac).resolve(["metal"], [], {}) == {"metal": f"metal=={version}"}
+
+
+def test_a_version_that_uv_cannot_read_is_left_out(index, monkeypatch):
+    found = [("Odd", "1.1build1"), ("a b", "1"), (None, None), ("Fine_One", "1.0")]
+    distributions = [SimpleNamespace(metadata={"Name": name, "Version": version}) for name, version in found]
+    monkeypatch.setattr(host_dspy.metadata, "distributions", lambda: distributions)
+    make_wheel(index, "fine_one", "1.0")
+    make_wheel(index, "fine_one", "2.0")
+    assert wheels_for(guest()).resolve(["fine-one"], [], host_dspy.pins.__wrapped__()) == {"fine-one": "fine-one==1.0"}
+    assert guest(distributions={"odd": ("1.1build1", [])}).satisfies(["odd"])
 
 
 def test_a_guest_satisfies_a_requirement_only_with_all_that_it_needs():

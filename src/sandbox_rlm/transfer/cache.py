@@ -1,8 +1,8 @@
 """The host's cache of what it has built. Any number of threads and processes can share it.
 
 An entry is a directory that appears whole, by a rename. Beside its content is a seal, which holds the content's
-checksum and size, and whose time is that of the last use. Whoever uses an entry holds a shared lock on the seal, and
-an entry is evicted only under the exclusive lock.
+checksum and size, and whose time is that of the last use. Whoever uses an entry holds its lock in shared mode,
+and it is evicted only under the exclusive lock. The locks are kept where no guest can open them.
 """
 
 import contextlib
@@ -17,7 +17,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from ..cache_location import cache_directory
 from ..protocol.limits import MiB
@@ -43,9 +42,16 @@ def cached(name: str, key: object, build: Callable[[Path], None], *, shared: boo
     If it is missing or damaged, `build` makes it at a path in an otherwise empty, temporary directory.
     """
     content = cache_directory() / ("shared" if shared else "") / f"{digest([name, key])}-{name}" / name
-    with _building[content]:  # only saves work: two processes may both build, and the rename keeps that safe
-        seal = _hold(content) or _build(content, build)
-    with seal:
+    with contextlib.ExitStack() as held:
+        # Where there are no locks, nothing is evicted either.
+        with contextlib.suppress(OSError):
+            held.enter_context(_locked(content.parent, exclusive=False))
+        with _building[content]:  # only saves work: two processes may both build, and the rename keeps that safe
+            if not _is_sound(content):
+                _build(content, build)
+                trim()
+        with contextlib.suppress(OSError):  # a read-only cache is still of use
+            os.utime(content.with_name(_SEAL))
         yield content
 
 
@@ -61,25 +67,20 @@ def trim() -> None:
                 _remove(path)
     excess = sum(size for _, size, _ in entries) - _limit()
     for _, size, path in sorted(entries):
-        if excess > 0 and _evict(path):
-            excess -= size
+        if excess > 0:
+            with contextlib.suppress(OSError), _locked(path, exclusive=True):
+                _remove(path)
+                excess -= size
 
 
-def _hold(content: Path) -> BinaryIO | None:
-    """The entry's seal, locked, if the entry is sound."""
-    path = content.with_name(_SEAL)
-    with contextlib.suppress(OSError), contextlib.ExitStack() as unless_sound:
-        seal = unless_sound.enter_context(path.open("rb"))
-        _lock_shared(seal)
-        if os.path.samestat(os.fstat(seal.fileno()), path.stat()) and seal.read() == _seal_for(content):
-            with contextlib.suppress(OSError):  # a read-only cache is still of use
-                os.utime(path)
-            unless_sound.pop_all()
-            return seal
-    return None
+def _is_sound(content: Path) -> bool:
+    try:
+        return content.with_name(_SEAL).read_bytes() == _seal_for(content)
+    except OSError:
+        return False
 
 
-def _build(content: Path, build: Callable[[Path], None]) -> BinaryIO:
+def _build(content: Path, build: Callable[[Path], None]) -> None:
     entry = content.parent
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
@@ -92,18 +93,13 @@ def _build(content: Path, build: Callable[[Path], None]) -> BinaryIO:
         new.mkdir(0o700)
         (new / _SEAL).write_bytes(_seal_for(built))
         built.rename(new / content.name)
-        is_damaged = entry.exists()
-        if seal := _hold(content):  # another process was quicker
-            return seal
-        if is_damaged:
+        if entry.exists() and not _is_sound(content):
             _remove(entry)
-        with contextlib.suppress(OSError):  # or was just now
+        try:
             new.rename(entry)
-        seal = _hold(content)
-    if not seal:
-        raise OSError(f"Cannot use {entry} in the cache. Delete it, or set SANDBOX_RLM_CACHE to another directory.")
-    trim()
-    return seal
+        except OSError:
+            if not _is_sound(content):  # otherwise another process was quicker
+                raise
 
 
 def _seal_for(content: Path) -> bytes:
@@ -137,24 +133,18 @@ def _limit() -> int:
     return int(text) * MiB
 
 
-def _evict(entry: Path) -> bool:
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        # Windows needs no lock: it refuses to rename a directory while a file in it is open.
-        if sys.platform != "win32" and (entry / _SEAL).exists():
-            import fcntl
+@contextlib.contextmanager
+def _locked(entry: Path, *, exclusive: bool) -> Iterator[None]:
+    """An exclusive lock does not wait. Entries share 4,096 lock files, so that none ever has to be deleted."""
+    if sys.platform == "win32":  # it has no local guests, and refuses to move an archive that is being read
+        yield
+        return
+    import fcntl
 
-            fcntl.flock(stack.enter_context((entry / _SEAL).open("rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        _remove(entry)
-        return True
-    return False
-
-
-def _lock_shared(seal: BinaryIO) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        with contextlib.suppress(OSError):  # where the file system has no locks, nothing is evicted either
-            fcntl.flock(seal, fcntl.LOCK_SH)
+    (locks := cache_directory() / "locks").mkdir(parents=True, exist_ok=True)
+    with (locks / entry.name[:3]).open("a+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+        yield
 
 
 def _remove(path: Path) -> None:

@@ -1,0 +1,69 @@
+"""The host's cache, and what local guests share from it."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sandbox_rlm.transfer import cache
+
+
+@pytest.fixture
+def root(monkeypatch, tmp_path):
+    monkeypatch.setenv("SANDBOX_RLM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def use(key, size=400_000):
+    with cache.cached("file", key, lambda path: path.write_bytes(bytes(size))) as path:
+        return path
+
+
+def test_a_damaged_entry_is_rebuilt(root):
+    path = use("a", 3)
+    for damage in (lambda: path.write_bytes(b"\0"), lambda: path.write_bytes(b"abc"), path.unlink):
+        damage()
+        assert use("a", 3).read_bytes() == bytes(3)
+    path.with_name("seal").unlink()
+    assert use("a", 4).read_bytes() == use("a", 5).read_bytes() == bytes(4)
+
+    def build(folder):
+        (folder / "package").mkdir(parents=True)
+        (folder / "package/module.py").touch()
+
+    for _ in range(2):
+        with cache.cached("layer", "b", build, shared=True) as folder:
+            (folder / "package/module.py").unlink()
+
+
+def test_what_was_used_longest_ago_is_evicted_unless_it_is_in_use(root, monkeypatch):
+    monkeypatch.setenv("SANDBOX_RLM_CACHE_MB", "1")
+    with cache.cached("file", "held", lambda path: path.write_bytes(b"x"), shared=True) as held:
+        (root / "not ours").write_bytes(bytes(2_000_000))
+        (abandoned := root / ".building-killed").mkdir()
+        first, second = use(1), use(2)
+        for age, path in enumerate([abandoned, *(each.with_name("seal") for each in (held, first, second))]):
+            os.utime(path, (age, age))
+        use(1)
+        third = use(3)
+        assert [path.exists() for path in (held, first, second, third, abandoned)] == [True, True, False, True, False]
+    use(4, 2_000_000)
+    assert not held.exists() and (root / "not ours").exists()
+
+
+def test_builders_that_race_end_up_with_one_entry(root, monkeypatch):
+    class Unshared(dict):  # as in separate processes
+        def __missing__(self, key):
+            return threading.Lock()
+
+    monkeypatch.setattr(cache, "_building", Unshared())
+    together = threading.Barrier(4)
+
+    def read(number):
+        with cache.cached("file", "key", lambda path: (path.write_text(str(number)), together.wait())) as path:
+            return path.read_text()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(read, range(4)))) == 1
+    assert len(list(root.glob("*-*"))) == 1
