@@ -11,13 +11,11 @@ import time
 from asyncio.subprocess import DEVNULL, PIPE
 from pathlib import Path
 
-import psutil
-
 from . import kernel
+from .census import MARK, census
 from .faults import require
 from .process import Process
 
-MARK = "STANDIN_SANDBOX"
 MAX_ARGUMENT = 128 * 1024
 
 
@@ -44,7 +42,6 @@ class Machine:
             *([] if switches.seccomp else kernel.without_seccomp()),
         ]
         self._timer = None
-        self._strangers = None
 
     def describe(self):
         fields = {name: getattr(self, name) for name in ("id", "template", "metadata", "state", "request", "settings")}
@@ -82,7 +79,6 @@ class Machine:
         # Linux would refuse by itself, but macOS would not.
         if any(len(argument.encode()) >= MAX_ARGUMENT for argument in arguments):
             raise OSError(errno.E2BIG, "argument list too long")
-        self._strangers = self._strangers or set(psutil.pids())
         child = await asyncio.create_subprocess_exec(
             *self._prefix,
             *arguments,
@@ -93,28 +89,13 @@ class Machine:
             stderr=PIPE,
             start_new_session=True,
         )
-        self.processes[child.pid] = Process(child, arguments, chunk)
-        return self.processes[child.pid]
+        process = self.processes[child.pid] = Process(child, arguments, chunk)
+        census.sessions[child.pid] = self.id
+        process.ended.add_done_callback(lambda _: census.sessions.pop(child.pid, None))
+        return process
 
     def pids(self):
-        """Every live process, even one that has left its session, its parent or its environment behind."""
-        if self._strangers is None:
-            return []
-        newcomers = set(psutil.pids()) - self._strangers
-        sessions = {pid for pid, process in self.processes.items() if not process.ended.done()}
-
-        def is_guest(pid):
-            try:
-                process = psutil.Process(pid)
-                return process.status() != psutil.STATUS_ZOMBIE and (
-                    os.getsid(pid) in sessions
-                    or process.environ().get(MARK) == self.id
-                    or (process.ppid() in newcomers and is_guest(process.ppid()))
-                )
-            except (psutil.Error, OSError):
-                return False
-
-        return sorted(filter(is_guest, newcomers))
+        return census.pids(self.id) if self.processes else []
 
     def signal_all(self, number):
         pids = self.pids()

@@ -48,6 +48,7 @@ class Superserve(Provider):
     async def open(self):
         authority = trustme.CA()
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.num_tickets = 0  # They cost time, and the SDK never uses them.
         authority.issue_cert(HOST, f"*.{HOST}").configure_cert(tls)
         control, data = self.gateway.control, self.gateway.data
         api_port = await self.link.expose(
