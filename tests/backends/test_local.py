@@ -1,6 +1,9 @@
 import asyncio
+import errno
 import os
 import pickle
+import platform
+import shlex
 import signal
 import socket
 import subprocess
@@ -9,7 +12,7 @@ import tempfile
 import textwrap
 import time
 import venv
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -17,17 +20,19 @@ import pytest
 
 import sandbox_rlm
 from sandbox_rlm.backends.base import Backend, BackendError, DiskFull, SandboxGone, Spec
-from sandbox_rlm.backends.local import LocalBackend, macos, policy, proof, sandbox
+from sandbox_rlm.backends.local import LocalBackend, landlock, macos, policy, proof, sandbox
 from sandbox_rlm.backends.local.plan import Plan
+from tests.backends import darwin
+from tests.backends.kernels import NO_NAMESPACES, patch_launcher
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests stand in for other kernels with seccomp")
 
 # What the launcher runs first, to meet the kernel as it is elsewhere.
-NO_NAMESPACES = "seccomp.install(seccomp.always(seccomp.DENY, 'unshare'))"
 KERNELS = {
     "as it is": "",
     "no namespaces": NO_NAMESPACES,
     "no mounts": "seccomp.install(seccomp.always(seccomp.DENY, 'mount'))",
+    "no private /proc": "from sandbox_rlm.backends.local import namespaces; namespaces.mount_proc = lambda: False",
     "first landlock": "landlock.version = lambda: 1",
     "first landlock, no namespaces": f"landlock.version = lambda: 1; {NO_NAMESPACES}",
 }
@@ -92,14 +97,7 @@ def scratch(monkeypatch, tmp_path):
 
 @pytest.fixture
 def before_launch(monkeypatch, tmp_path):
-    def before_launch(code):
-        source = Path(sandbox._LAUNCHER).read_text().replace("__file__", repr(sandbox._LAUNCHER))
-        imports = "from sandbox_rlm.guest import seccomp; from sandbox_rlm.backends.local import landlock, syscalls"
-        launcher = tmp_path / "launch.py"
-        launcher.write_text(source.replace("    supervise(", f"    {imports}; {code}\n    supervise("))
-        monkeypatch.setattr(sandbox, "_LAUNCHER", str(launcher))
-
-    return before_launch
+    return lambda code: patch_launcher(monkeypatch, tmp_path, code)
 
 
 @pytest.fixture(params=KERNELS)
@@ -212,7 +210,11 @@ class TestSettings:
             run("")
 
     def test_windows_is_refused(self, monkeypatch):
-        with asyncio.Runner() as runner, monkeypatch.context() as patch, pytest.raises(BackendError, match="e2b"):
+        with (
+            asyncio.Runner() as runner,
+            monkeypatch.context() as patch,
+            pytest.raises(BackendError, match=r"WSL 2.*docker"),
+        ):
             runner.get_loop()
             patch.setattr(sys, "platform", "win32")
             runner.run(LocalBackend().create(spec()))
@@ -298,18 +300,36 @@ class TestProcess:
             assert child.wait() == -signal.SIGINT
         """)
 
-    def test_namespaces_give_real_modes_and_a_private_view(self, namespaces):
-        name = f"/dev/shm/decoy-{os.getpid()}"
-        check(f"""
+    def test_modes_and_times_change_in_scratch(self, kernel):
+        check("""
             with open("script", "w") as file:
                 file.write("#!/bin/sh\\n")
-            os.chmod("script", 0o755)
+                file.flush(), os.fchmod(file.fileno(), 0o640), os.utime(file.fileno(), (1, 2))
+            assert (os.stat("script").st_mode & 0o777, os.stat("script").st_mtime) == (0o640, 2)
+            os.symlink("script", "link"), os.chmod("link", 0o755), os.utime("link", (3, 4), follow_symlinks=False)
             subprocess.run("./script", check=True)
-            open({name!r}, "w").close()
+            assert (os.stat("link").st_mtime, os.lstat("link").st_mtime) == (2, 4)
+            os.utime("work/script", dir_fd=os.open("..", os.O_RDONLY))
+            assert os.stat("script").st_mtime > 2
+            assert fails(os.chmod, "missing", 0) and fails(os.chmod, "", 0) and fails(os.fchmod, 99, 0)
+        """)
+
+    def test_chmod_fails_where_nobody_can_answer_it(self, before_launch):
+        before_launch(f"{NO_NAMESPACES}; seccomp.listen([])")
+        check("open('a', 'w'); assert fails(os.chmod, 'a', 0o755)")
+
+    def test_namespaces_give_a_root_that_holds_only_what_is_granted(self, namespaces, secret):
+        names = [f"{directory}/decoy-{os.getpid()}" for directory in ("/dev/shm", "/tmp", "/var/tmp")]
+        check(f"""
+            for name in {names!r}:
+                open(name, "w").close()
+            assert not any(map(os.path.exists, [{str(secret)!r}, {__file__!r}, "/etc/shadow", "../../plan"]))
+            assert os.listdir("/dev/pts") == ["ptmx"] and fails(os.mkdir, "/new") and fails(os.chroot, ".")
+            assert fails(os.stat, "/proc/1/cwd/plan") and fails(os.stat, "/../plan")
             if not fails(os.listdir, "/proc"):
                 assert sorted(filter(str.isdigit, os.listdir("/proc"))) == ["1", "2"]
         """)
-        assert not os.path.exists(name)
+        assert not any(map(os.path.exists, names))
 
 
 class TestConfinement:
@@ -323,11 +343,18 @@ class TestConfinement:
             assert fails(os.link, secret, "hard") and fails(os.rename, secret, "moved") and fails(os.unlink, secret)
             assert fails(os.truncate, secret, 0) and fails(os.open, secret, os.O_ACCMODE | os.O_TRUNC)
             assert fails(open, {__file__!r}) and fails(open, "../../plan")
-            fails(os.chmod, secret, 0o777), fails(os.utime, secret, (0, 0)), fails(os.chown, secret, 1, 1)
-            fails(os.setxattr, secret, "user.mark", b"x")
+            for path in (secret, "link"):
+                assert fails(os.chmod, path, 0o777) and fails(os.utime, path, (0, 0))
+                assert fails(os.setxattr, path, "user.mark", b"x")
+            fails(os.chown, secret, 1, 1)
         """)
         assert secret.stat().st_ctime_ns == before.st_ctime_ns
         assert secret.read_text() == "decoy"
+
+    def test_settings_that_can_hold_credentials_are_not_granted(self):
+        names = "gitconfig pip.conf npmrc environment shadow maven ssh ssl/private apt java-17-openjdk/management"
+        grants = policy.Grants(network=True)
+        assert not [name for name in names.split() if grants.covers(f"/etc/{name}")]
 
     def test_installed_packages_are_read_only(self, kernel, tmp_path, monkeypatch):
         module = tmp_path / "site-packages" / "module.py"
@@ -338,6 +365,7 @@ class TestConfinement:
             module = {str(module)!r}
             assert open(module).read() == "decoy"
             assert fails(open, module, "a") and fails(os.open, module, os.O_RDONLY | os.O_TRUNC)
+            assert fails(os.fchmod, os.open(module, os.O_RDONLY), 0o777)
         """)
         assert module.read_text() == "decoy"
 
@@ -373,6 +401,11 @@ class TestConfinement:
             ("seccomp.install(seccomp.always(seccomp.DENY, 'seccomp'))", "seccomp"),
             ("seccomp.install(seccomp.always(seccomp.PRETEND, 'seccomp'))", "could still reach a unix socket"),
             (f"{NO_NAMESPACES}; basic = syscalls.basic; syscalls.basic = lambda _: basic(True)", "reach the network"),
+            (
+                f"{NO_NAMESPACES}; grant = landlock._grant; "
+                "landlock._grant = lambda *rule: rule[1].endswith('/guest') or grant(*rule)",
+                "grants do not hold on the file system",
+            ),
         ],
     )
     def test_it_refuses_when_a_required_layer_fails(self, before_launch, fault, reason):
@@ -380,7 +413,27 @@ class TestConfinement:
         guest = run("print('ran')")
         assert (guest.outcome, guest.out) == ("exit status 125", b"")
         assert reason in guest.err.decode()
-        assert 'backend="e2b"' in guest.err.decode()
+        assert 'backend="docker"' in guest.err.decode() and 'backend="e2b"' in guest.err.decode()
+
+    @pytest.mark.parametrize(
+        ("release", "code", "cause"),
+        [
+            ("4.19.0-gvisor", errno.ENOSYS, "this is gVisor"),
+            ("5.14.0-427.el9.x86_64", errno.ENOSYS, "from RHEL 9.6"),
+            ("5.4.0-generic", errno.ENOSYS, "Linux 5.13 or later, and this is 5.4"),
+            ("6.10.14-linuxkit", errno.ENOSYS, "built without it"),
+            ("6.8.0", errno.EOPNOTSUPP, "lsm="),
+            ("6.8.0", errno.EPERM, "forbids"),
+        ],
+    )
+    def test_a_kernel_without_landlock_is_named(self, monkeypatch, release, code, cause):
+        def fail(*_):
+            raise OSError(code, os.strerror(code))
+
+        monkeypatch.setattr(landlock, "call", fail)
+        monkeypatch.setattr(os, "uname", lambda: ("Linux", "", release, "", platform.machine()))
+        with pytest.raises(BackendError, match=f"{cause}.*docker"):
+            run("")
 
 
 class TestInstallations:
@@ -423,7 +476,26 @@ class TestInstallations:
         check(f"os.chdir({str(tmp_path)!r}); os.listdir('lib'); assert fails(os.listdir, 'app')")
 
 
-class TestMacosParts:
+class TestMacos:
+    def test_the_launcher_runs_under_an_imitation(self, before_launch, tmp_path, secret, scratch):
+        sandbox_exec = tmp_path / "sandbox-exec"
+        command = shlex.join([sys.executable, "-I", "-S", darwin.__file__, sandbox_rlm.__path__[0]])
+        sandbox_exec.write_text(f'#!/bin/sh\nexec {command} "$@"')
+        sandbox_exec.chmod(0o755)
+        before_launch(f"__import__('runpy').run_path({darwin.__file__!r})['imitate']({str(sandbox_exec)!r})")
+        code = f"""
+            assert fails(open, {str(secret)!r}) and os.listdir() == []
+            hoarder = subprocess.run([sys.executable, "-c", "held = b'x' * 2**27; input()"])
+            assert hoarder.returncode == -signal.SIGKILL
+            print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
+            sys.exit(3)
+        """
+        guest = run(code, memory_mb=64)
+        assert guest.outcome == "exit status 3", guest.err.decode()
+        with suppress(psutil.NoSuchProcess):
+            stray = psutil.Process(int(guest.out))
+            eventually(lambda: not alive(stray))
+
     def test_paths_stay_out_of_the_profile(self):
         plan = Plan("/root of it", [], {}, ['/odd") (allow default'], {}, network=False, memory=1)
         _, profile, *parameters = macos.profile_arguments(plan)
@@ -541,6 +613,25 @@ class TestLifetime:
             assert psutil.Process().num_fds() == before
 
         asyncio.run(main())
+
+    def test_running_out_of_descriptors_is_named_and_leaks_nothing(self, scratch):
+        code = """
+import resource
+do(box.close())
+before = os.listdir("/proc/self/fd")
+for limit in range(len(before), len(before) + 11):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 64))
+    try:
+        do(do(LocalBackend().create(Spec(None, False, {}, 60, {}))).close())
+    except Exception as error:
+        assert f"limit of {limit} open files" in str(error) and "ulimit -n" in str(error), error
+        print("refused")
+    assert not os.listdir(os.environ["TMPDIR"])
+assert os.listdir("/proc/self/fd") == before
+"""
+        with host(code, scratch) as process:
+            assert "refused" in process.stdout.read()
+        assert process.returncode == 0
 
     def test_the_supervisor_being_killed_is_reported(self, kernel, scratch):
         async def main():

@@ -48,6 +48,7 @@ class Confinement:
         self._writable = scratch.guest_directory(plan.root)
         self._proxy = None if isolated else MetadataProxy(self._writable)
         if not isolated:
+            adopt_orphans()  # The proxy reads its callers' memory, which many kernels let only an ancestor do.
             landlock.pin([self._writable, *plan.readable])
 
     def attend(self) -> None:

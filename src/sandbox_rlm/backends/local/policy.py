@@ -44,7 +44,7 @@ _HOMEBREW = """
 """
 _NAME_RESOLUTION = "/etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols"
 # Where images and package managers keep applications, their settings and their data.
-_NOT_SYSTEM = {"/usr/src", "/usr/local/src", "/usr/local/etc", "/usr/local/var"}
+_NOT_SYSTEM = {"/usr/src", "/usr/etc", "/usr/local/src", "/usr/local/etc", "/usr/local/var"}
 # Service accounts have these as their home or working directory; they are nobody's project.
 _NOT_PRIVATE = {
     f"{base}{name}" or "/" for base in ("", "/usr", "/usr/local") for name in ("", "/bin", "/sbin", "/lib", "/share")

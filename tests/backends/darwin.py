@@ -1,0 +1,121 @@
+"""An imitation of macOS on Linux, for the launcher's branches that no Linux run reaches.
+
+It is as awkward as macOS where the launcher could trip: a child inherits no kqueue, and orphans are not adopted. Run as
+a script, it stands in for `sandbox-exec`. It says nothing about whether the real one accepts the profile.
+"""
+
+import ctypes
+import os
+import re
+import resource
+import select
+import struct
+import sys
+import types
+import zlib
+
+# Inherited by every descendant and readable from outside, as membership of a sandbox is.
+_MARK = resource.RLIMIT_RTTIME
+
+
+def imitate(sandbox_exec):
+    """Call this in the launcher, before it imports the supervisor."""
+    sys.platform = "darwin"
+    select.kqueue, select.kevent = _Kqueue, lambda pid, *_: pid
+    select.KQ_FILTER_PROC = select.KQ_EV_ADD = select.KQ_NOTE_EXIT = 0
+    os.register_at_fork(after_in_child=_close_kqueues)
+    os.scandir, os.lchflags = _scandir_with_flags, lambda path, _: os.lstat(path)
+
+    from sandbox_rlm.backends.local import macos
+
+    macos.ctypes = types.SimpleNamespace(**{**vars(ctypes), "c_int": _IntType()})
+    macos._SANDBOX_EXEC = sandbox_exec
+    macos._libc = types.SimpleNamespace(
+        sandbox_check=_sandbox_check, proc_listallpids=_list_pids, proc_pid_rusage=_usage
+    )
+
+
+class _IntType:
+    def in_dll(self, library, name):
+        return ctypes.c_int({"SANDBOX_CHECK_NO_REPORT": 0x40000000}[name])
+
+    def __mul__(self, length):
+        return ctypes.c_int * length
+
+
+class _Kqueue:
+    def control(self, events, _):
+        self._descriptor = os.pidfd_open(events[0])
+
+    def fileno(self):
+        return self._descriptor
+
+    def close(self):
+        os.close(self._descriptor)
+
+
+def _close_kqueues():
+    for name in os.listdir("/proc/self/fd"):
+        if "pidfd" in os.path.realpath(f"/proc/self/fd/{name}"):
+            os.close(int(name))
+
+
+def _scandir_with_flags(directory, scandir=os.scandir):
+    for entry in scandir(directory):
+        yield types.SimpleNamespace(
+            name=entry.name, is_dir=entry.is_dir, stat=lambda **_: types.SimpleNamespace(st_flags=2)
+        )
+
+
+def _mark_of(plan):
+    return 2**40 + zlib.crc32(plan)
+
+
+def _sandbox_check(pid, operation, flags, path=b""):
+    try:
+        mark = resource.prlimit(pid, _MARK)[0]
+    except OSError:
+        return -1
+    return int(mark not in (resource.RLIM_INFINITY, _mark_of(path)))
+
+
+def _list_pids(pids, size):
+    found = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    pids[: len(found)] = found
+    return len(found)
+
+
+def _usage(pid, flavour, usage):
+    try:
+        with open(f"/proc/{pid}/statm") as file:
+            resident = int(file.read().split()[1]) * resource.getpagesize()
+    except OSError:
+        return -1
+    # struct rusage_info_v0: a uuid, seven counters, the footprint, two times
+    usage.raw = struct.pack("16x56xQ16x", resident)
+    return 0
+
+
+def _sandbox_exec(arguments):
+    source, flag, profile, *rest = arguments
+    parameters = {}
+    while rest[0] == "-D":
+        name, _, parameters[name] = rest[1].partition("=")
+        del rest[:2]
+    assert flag == "-p" and set(re.findall(r'\(param "(\w+)"\)', profile)) == set(parameters)
+
+    for name in ("", ".guest", ".backends", ".backends.local"):
+        package = sys.modules[f"sandbox_rlm{name}"] = types.ModuleType(f"sandbox_rlm{name}")
+        package.__path__ = [source + name.replace(".", "/")]
+    from sandbox_rlm.backends.local import landlock, syscalls
+    from sandbox_rlm.guest import seccomp
+
+    resource.setrlimit(_MARK, (_mark_of(os.fsencode(parameters["PLAN"])),) * 2)
+    seccomp.forgo_new_privileges()
+    landlock.restrict(landlock.version(), list(parameters.values()), [parameters["WRITABLE"]])
+    seccomp.install(syscalls.basic("network-outbound" in profile))
+    os.execv(rest[0], rest)
+
+
+if __name__ == "__main__":
+    _sandbox_exec(sys.argv[1:])

@@ -1,0 +1,72 @@
+"""Real libraries and commands, in one sandbox for each way of running them."""
+
+import os
+import sys
+import textwrap
+
+import pytest
+
+from sandbox_rlm import SandboxInterpreter
+from tests.backends.kernels import NO_NAMESPACES, patch_launcher
+from tests.programs.programs import COMMANDS, LIBRARIES, PACKAGES, PRELUDE
+from tests.support import error_of, eventually
+
+
+@pytest.fixture(scope="module", params=["namespaces", "no namespaces"] if sys.platform == "linux" else ["macOS"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def local(mode, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if mode == "no namespaces":
+            patch_launcher(patch, tmp_path_factory.mktemp("launcher"), NO_NAMESPACES)
+        box = SandboxInterpreter(backend="local")
+        box(PRELUDE)
+    with box:
+        if mode == "namespaces" and box("os.getppid()") != 2:
+            pytest.skip("this machine denies user namespaces")
+        yield box
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_library(local, name):
+    local(textwrap.dedent(LIBRARIES[name]))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_command(local, name):
+    if not local(f"import shutil; shutil.which({name!r})"):
+        pytest.skip(f"{name} is not installed in a system directory")
+    local(textwrap.dedent(COMMANDS[name]))
+
+
+def test_tmp_works_or_the_error_names_a_place_that_does(local, mode):
+    code = "open('/tmp/x', 'w').close()"
+    if mode == "namespaces":
+        local(code)
+        code = "open('/usr/x', 'w')"
+    place = local("os.environ['TMPDIR']")
+    assert f"write files under the working directory or {place}" in error_of(local, code)
+    local(f"open('{place}/x', 'w').close()")
+
+
+def test_a_terminal_works_or_the_error_says_to_use_pipes(local, mode):
+    code = "import pty; ours, theirs = pty.openpty(); subprocess.run('tty', stdin=theirs, stdout=theirs)"
+    if mode == "no namespaces":
+        assert "Use pipes" in error_of(local, code)
+    else:
+        assert local(f"{code}; os.read(ours, 99)").startswith(b"/dev/")
+
+
+@pytest.mark.timeout(600)
+def test_libraries_work_when_shipped_to_a_cloud(interpreters, standins):
+    """All of them come to several hundred MB, so by default only the light ones go."""
+    names = list(LIBRARIES) if os.environ.get("SANDBOX_RLM_TEST_SHIP_ALL") else ["duckdb", "sqlite", "pytest"]
+    box = interpreters(backend="e2b", packages=[each for name in names for each in PACKAGES[name]], start_timeout=400)
+    box(PRELUDE)
+    for name in names:
+        box(textwrap.dedent(LIBRARIES[name]))
+    box.shutdown()
+    eventually(lambda: not standins["e2b"].sandboxes(), seconds=120)
