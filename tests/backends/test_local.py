@@ -15,6 +15,7 @@ import venv
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+import platformdirs
 import psutil
 import pytest
 
@@ -63,12 +64,15 @@ if os.fork() == 0:
 time.sleep(60)
 """
 
-# A host in a process of its own. It needs only the standard library, so any Python can run it.
+# A host in a process of its own. It imports nothing compiled, so any Python can run it.
 HOST = f"""
 import asyncio, gc, os, sys, time
 for name in ("", ".backends"):
     package = sys.modules["sandbox_rlm" + name] = type(sys)("package")
     package.__path__ = [{os.path.dirname(sandbox_rlm.__file__)!r} + name.replace(".", "/")]
+sys.path.append({os.path.dirname(platformdirs.__path__[0])!r})
+import platformdirs
+sys.path.pop()
 from sandbox_rlm.backends.base import Spec
 from sandbox_rlm.backends.local import LocalBackend
 
@@ -163,7 +167,7 @@ def check(code, **options):
 
 
 def host(code, scratch, python=sys.executable, env=None, **options):
-    env = {"TMPDIR": str(scratch), **(env or {})}
+    env = {"TMPDIR": str(scratch), "SANDBOX_RLM_CACHE": os.environ["SANDBOX_RLM_CACHE"], **(env or {})}
     return subprocess.Popen([python, "-u", "-c", HOST + code], env=env, stdout=subprocess.PIPE, text=True, **options)
 
 
@@ -315,7 +319,7 @@ class TestProcess:
         """)
 
     def test_chmod_fails_where_nobody_can_answer_it(self, before_launch):
-        before_launch(f"{NO_NAMESPACES}; seccomp.listen([])")
+        before_launch(f"{NO_NAMESPACES}; seccomp.listen('add_key')")
         check("open('a', 'w'); assert fails(os.chmod, 'a', 0o755)")
 
     def test_namespaces_give_a_root_that_holds_only_what_is_granted(self, namespaces, secret):
@@ -355,6 +359,14 @@ class TestConfinement:
         names = "gitconfig pip.conf npmrc environment shadow maven ssh ssl/private apt java-17-openjdk/management"
         grants = policy.Grants(network=True)
         assert not [name for name in names.split() if grants.covers(f"/etc/{name}")]
+
+    def test_the_shared_part_of_the_cache_is_read_only(self, kernel, tmp_path, monkeypatch):
+        monkeypatch.setenv("SANDBOX_RLM_CACHE", str(tmp_path))
+        check("""
+            shared = os.environ["SANDBOX_RLM_SHARED"]
+            assert os.listdir(shared) == [] and fails(os.mkdir, shared + "/new")
+            assert fails(open, shared + "/../launch.py")
+        """)
 
     def test_installed_packages_are_read_only(self, kernel, tmp_path, monkeypatch):
         module = tmp_path / "site-packages" / "module.py"

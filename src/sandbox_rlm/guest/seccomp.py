@@ -19,13 +19,11 @@ ALLOW = 0x7FFF0000
 PRETEND = 0x00050000  # "Fail" with errno 0: the call does nothing and reports success.
 DENY = PRETEND | errno.EPERM
 ABSENT = PRETEND | errno.ENOSYS
-ASK_LISTENER = 0x7FC00000
-NEW_LISTENER = 8  # A flag of the seccomp call.
+NEW_LISTENER = 8
 
 _MACHINES = ("x86_64", "aarch64")
 _AUDIT_ARCHES = (0xC000003E, 0xC00000B7)
 _NUMBERS: dict[str, tuple[int | None, int | None]] = {
-    "access": (21, None),
     "add_key": (248, 217),
     "bpf": (321, 280),
     "capset": (126, 91),
@@ -33,7 +31,6 @@ _NUMBERS: dict[str, tuple[int | None, int | None]] = {
     "chown": (92, None),
     "clone": (56, 220),
     "clone3": (435, 435),
-    "faccessat": (269, 48),
     "fanotify_init": (300, 262),
     "fchmod": (91, 52),
     "fchmodat": (268, 53),
@@ -118,6 +115,7 @@ _NUMBER_OFFSET, _ARCH_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
 _WORD = 0xFFFFFFFF
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = _ALL_THREADS = 1
+_ASK_LISTENER = 0x7FC00000
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -175,9 +173,9 @@ def install(rules: list[Rule], *, newer_calls: int = ALLOW) -> None:
         raise OSError(f"seccomp: thread {thread} has a filter of its own")
 
 
-def listen(rules: list[Rule]) -> int:
-    """Add a filter whose ASK_LISTENER verdicts go to whoever holds the returned descriptor."""
-    return _load(_assemble(rules, ALLOW), NEW_LISTENER)
+def listen(names: str) -> int:
+    """Have the space-separated calls answered by whoever holds the returned descriptor."""
+    return _load(_assemble(always(_ASK_LISTENER, names), ALLOW), NEW_LISTENER)
 
 
 def shut_sockets() -> None:

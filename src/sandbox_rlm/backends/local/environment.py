@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from sandbox_rlm.backends.local.policy import Grants
+from sandbox_rlm.cache_location import SHARED_VARIABLE
 
 _MB_PER_BLAS_THREAD = 512
 _MACOS = {
@@ -27,10 +28,16 @@ def guest_environment(directory: str, memory_mb: int, grants: Grants, chosen: Ma
         "USER": "sandbox",
         "LANG": "C.UTF-8",
         "OMP_NUM_THREADS": str(threads),
+        # DuckDB takes its limits from these, and so spills to disk at the cap. Without them it reads
+        # /proc/self/cgroup, which no grant can cover.
+        "SLURM_CPUS_ON_NODE": str(threads),
+        "SLURM_MEM_PER_NODE": str(memory_mb),
         # The machine's settings for git can hold credentials, and git stops if it sees them but cannot read them.
         "GIT_CONFIG_NOSYSTEM": "1",
         "GIT_ATTR_NOSYSTEM": "1",
     }
+    if grants.shared:
+        env[SHARED_VARIABLE] = grants.shared
     if sys.platform == "darwin":
         env |= _MACOS
     if site.ENABLE_USER_SITE and os.path.isdir(site.getusersitepackages()):

@@ -2,9 +2,7 @@
 
 Landlock does not cover these calls, and a filter cannot tell scratch from the rest of the disk. So the kernel hands
 each call to a thread of the keeper. That opens the file, checks where the open file lies, and changes it through the
-descriptor. The guest's own call does not go ahead, so it gains nothing by swapping a path or a link meanwhile.
-
-The thread also says that /proc/self has no files. No grant can cover those, and DuckDB fails on one that it can see.
+descriptor. The guest's own call never goes ahead, so it gains nothing by swapping a path or a link meanwhile.
 """
 
 import _socket
@@ -17,12 +15,6 @@ import struct
 from sandbox_rlm.guest import seccomp
 
 _CALLS = "chmod fchmod fchmodat fchmodat2 utimensat"
-_RULES = [
-    *seccomp.always(seccomp.ASK_LISTENER, _CALLS),
-    ("access", seccomp.ASK_LISTENER, [seccomp.equals(1, os.F_OK)]),
-    ("faccessat", seccomp.ASK_LISTENER, [seccomp.equals(2, os.F_OK)]),
-]
-_GO_AHEAD = 1
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _REQUEST = struct.Struct("QIIiIQ6Q")  # id, thread, flags, call, architecture, instruction, arguments
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = -100, 0x100, 0x1000
@@ -38,7 +30,7 @@ class MetadataProxy:
 
     def divert(self) -> None:
         try:
-            listener = seccomp.listen(_RULES)
+            listener = seccomp.listen(_CALLS)
         except OSError:  # A process can have only one listener, and a container's manager may hold it.
             seccomp.install(seccomp.always(seccomp.DENY, _CALLS))
         else:
@@ -56,23 +48,12 @@ class MetadataProxy:
             try:
                 seccomp.call("ioctl", listener, _RECEIVE, ctypes.addressof(request))
                 key, thread, _, number, _, _, *arguments = _REQUEST.unpack(request.raw)
-                code, flags = self._answer(thread, seccomp.name_of(number), arguments)
-                seccomp.call("ioctl", listener, _SEND, struct.pack("QqiI", key, 0, -code, flags))
+                code = self._perform(thread, seccomp.name_of(number), arguments)
+                seccomp.call("ioctl", listener, _SEND, struct.pack("QqiI", key, 0, -code, 0))
             except (FileNotFoundError, InterruptedError):
                 pass  # The caller was interrupted or killed.
 
-    def _answer(self, thread: int, name: str, arguments: list[int]) -> tuple[int, int]:
-        """The errno and the flags of the reply."""
-        if name not in ("access", "faccessat"):
-            return self._change(thread, name, arguments), 0
-        try:
-            path = _read_path(thread, arguments[0 if name == "access" else 1])
-        except (OSError, OverflowError):
-            return 0, _GO_AHEAD
-        is_hidden = os.path.dirname(path) == "/proc/self" and path not in ("/proc/self/exe", "/proc/self/fd")
-        return (errno.ENOENT, 0) if is_hidden else (0, _GO_AHEAD)
-
-    def _change(self, thread: int, name: str, arguments: list[int]) -> int:
+    def _perform(self, thread: int, name: str, arguments: list[int]) -> int:
         """Do what the call asks, and return its errno."""
         directory, path, value, flags = _as_at_call(name, *arguments[:4])
         try:
@@ -108,17 +89,13 @@ def _as_at_call(name: str, first: int, second: int, third: int, fourth: int) -> 
 def _open(thread: int, directory: int, address: int, flags: int) -> int:
     """The file that the guest's thread means."""
     start = f"/proc/{thread}/cwd" if directory == _AT_FDCWD else f"/proc/{thread}/fd/{directory}"
-    path = _read_path(thread, address) if address else ""
+    path = os.fsdecode(_read(thread, address, _LONGEST_PATH).partition(b"\0")[0]) if address else ""
     if not path:
         means_descriptor = flags & _AT_EMPTY_PATH or (not address and directory != _AT_FDCWD)
         return os.open(start if means_descriptor else "", os.O_PATH)
     if path.startswith("/proc/self/"):  # The C library's way to name a file that it has open.
         path = path.replace("self", str(thread), 1)
     return os.open(os.path.join(start, path), os.O_PATH | (os.O_NOFOLLOW if flags & _AT_SYMLINK_NOFOLLOW else 0))
-
-
-def _read_path(thread: int, address: int) -> str:
-    return os.fsdecode(_read(thread, address, _LONGEST_PATH).partition(b"\0")[0])
 
 
 def _read(thread: int, address: int, size: int) -> bytes:

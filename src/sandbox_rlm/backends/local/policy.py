@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from sandbox_rlm.backends.base import BackendError
 from sandbox_rlm.backends.local.proof import ALTERNATIVES
+from sandbox_rlm.cache_location import shared_directory
 
 # Nothing in /etc that can hold a credential, such as gitconfig, pip.conf, npmrc or Maven's settings.
 _SYSTEM = """
@@ -72,7 +73,8 @@ class Grants:
                         f"{ALTERNATIVES}"
                     )
             paths.add(path)
-        self.readable = sorted(paths)
+        self.shared = shared_directory()
+        self.readable = sorted(paths | self._resolve_all([self.shared] if self.shared else []))
 
     def covers(self, path: str) -> bool:
         return f"{os.path.realpath(path)}/".startswith(tuple(f"{tree}/" for tree in self.readable))
