@@ -1,9 +1,11 @@
 """The `sandbox-rlm` command: `doctor`, `list` and `reap`."""
 
 import argparse
+import asyncio
 import functools
 import itertools
 import json
+import logging
 import os
 import re
 import sys
@@ -11,21 +13,25 @@ import textwrap
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import Protocol, TypeVar, cast
 
 from . import backends, doctor
-from .backends import Backend, BackendError, Listing, TryAgain
-from .connection import OURS, SESSION_TAG
-from .connection.retry import pauses
+from .backends import Backend, BackendError, Listing
+from .backends.base import CanList
+from .lifecycle import OURS, SESSION_TAG, retrying
 
 T = TypeVar("T")
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_RETRIES = 4
-_NOTHING_LOCAL = (
-    "The local backend leaves nothing to list or reap: its sandboxes end with the program that made them.\n"
+_RETRY_SECONDS = 5
+_NOTHING_TO_LIST = (
+    "The {} backend leaves nothing to list or reap: its sandboxes end with the program that made them.\n"
     "To look at a cloud, add --backend e2b or --backend superserve, or set SANDBOX_RLM_BACKEND."
 )
+
+
+class _Listable(Backend, CanList, Protocol):
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -66,7 +72,7 @@ def _doctor(options: argparse.Namespace) -> bool:
 
 
 def _list(options: argparse.Namespace) -> bool:
-    if backend := _cloud(options.backend):
+    if backend := _listable(options.backend):
         found = _ours(backend)
         print(_table(found) if found else f"No sandbox on {backend.name} was made by sandbox-rlm.")
     return True
@@ -75,7 +81,7 @@ def _list(options: argparse.Namespace) -> bool:
 def _reap(options: argparse.Namespace) -> bool:
     if options.all == (options.session is not None or options.older_than is not None):
         options.refuse("say which sandboxes: --session TAG, --older-than AGE, both of these, or --all by itself")
-    if not (backend := _cloud(options.backend)):
+    if not (backend := _listable(options.backend)):
         return True
     # The whole list comes first, because deleting shifts a provider's pages.
     chosen = [
@@ -95,20 +101,21 @@ def _reap(options: argparse.Namespace) -> bool:
     return deleted == len(chosen)
 
 
-def _cloud(name: str | None) -> Backend | None:
-    if backends.name_of(name) == "local":
-        print(_NOTHING_LOCAL)
-        return None
-    return backends.resolve(name)
+def _listable(name: str | None) -> _Listable | None:
+    backend = backends.resolve(name)
+    if isinstance(backend, CanList):
+        return cast(_Listable, backend)
+    print(_NOTHING_TO_LIST.format(backend.name))
+    return None
 
 
-def _ours(backend: Backend) -> list[Listing]:
+def _ours(backend: _Listable) -> list[Listing]:
     """Oldest first. The tags are checked again here, in case a provider ignores the filter."""
     found = _patiently(lambda: backend.list(OURS))
     return sorted((each for each in found if OURS.items() <= each.tags.items()), key=lambda each: each.created)
 
 
-def _delete(backend: Backend, sandbox: Listing) -> bool:
+def _delete(backend: _Listable, sandbox: Listing) -> bool:
     try:
         _patiently(lambda: backend.delete(sandbox.id))
     except BackendError as error:
@@ -119,12 +126,10 @@ def _delete(backend: Backend, sandbox: Listing) -> bool:
 
 
 def _patiently(request: Callable[[], T]) -> T:
-    for pause in itertools.islice(pauses(0.25, 2), _RETRIES):
-        try:
-            return request()
-        except TryAgain:
-            time.sleep(pause)
-    return request()
+    async def attempt() -> T:
+        return request()
+
+    return asyncio.run(retrying(attempt, "reach the provider", time.monotonic() + _RETRY_SECONDS, logging.INFO))
 
 
 def _age(sandbox: Listing) -> float:

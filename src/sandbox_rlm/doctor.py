@@ -1,6 +1,8 @@
 """Checks a backend from end to end with one sandbox, through the interpreter's public methods."""
 
+import asyncio
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import os
@@ -9,17 +11,17 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from importlib import metadata
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import dspy
 from dspy import CodeExecutionError, CodeInterpreterError
 
-from .backends import Backend, BackendError, Listing, Sandbox, Spec, TryAgain
-from .connection import SESSION_TAG
+from .backends.base import Backend, BackendError, CanList, CanRenew, Sandbox, Spec, TryAgain
 from .interpreter import SandboxInterpreter
 from .keys import redact
+from .lifecycle import SESSION_TAG, until_one_ends
 from .protocol.limits import MiB
 
 Status = Literal["passed", "failed", "skipped", "n/a"]
@@ -74,7 +76,8 @@ class Examination:
     """Each check returns what it showed, or raises. `lease` is the sandbox's `sandbox_timeout`."""
 
     def __init__(self, backend: Backend, template: str | None, lease: float, timeout: float) -> None:
-        self._backend = _WatchedBackend(backend)
+        self._watcher = _Watcher(backend)
+        self._backend = self._watcher.backend
         self._template, self._lease, self._timeout = template, lease, timeout
         self._box = SandboxInterpreter(
             backend=self._backend,
@@ -98,6 +101,8 @@ class Examination:
             "files": self._files,
             "import dspy": self._import_dspy,
             "network": self._network,
+            "reconnection": self._reconnection,
+            "restart": self._restart,
             "lease renewal": self._lease_renewal,
             "deletion": self._deletion,
         }
@@ -195,19 +200,39 @@ class Examination:
             raise _Failed(f"With the network off, the guest could still create sockets: {', '.join(opened)}.")
         return "The guest cannot create an IP socket."
 
+    def _reconnection(self) -> str:
+        if not getattr(self._watcher.sandbox, "can_reattach", False):
+            raise _NotApplicable("This backend's connection lasts as long as its sandbox.")
+        self._box.tools["cut"] = self._watcher.cut_connection
+        before = self._watcher.connections
+        _expect("The step's output", self._box.execute("print('before'); cut(); print('after')"), "before\nafter")
+        _expect("The number of tool calls", self._watcher.cuts, 1)
+        self._box.execute("pass")
+        if self._watcher.connections == before:
+            raise _Failed("No new connection was made.")
+        return "A step went on over a new connection."
+
+    def _restart(self) -> str:
+        self._box.execute("import os, json as module\nsurvivor = [os.getpid()]")
+        with contextlib.suppress(CodeExecutionError):
+            self._box.execute("os.kill(os.getpid(), 9)")
+        _expect("Whether the worker is new", self._box.execute("survivor != [os.getpid()]"), True)
+        _expect("The import", self._box.execute("module.__name__"), "json")
+        return "A new worker had the variables and imports of one that was killed."
+
     def _lease_renewal(self) -> str:
         """No lease that was granted before this step lasts to its end."""
-        if self._backend.name == "local":
-            raise _NotApplicable("A local sandbox has no lease.")
-        sandbox, seconds = self._backend.sandbox, 1.5 * self._lease
-        sandbox.renewals = 0
+        watcher, seconds = self._watcher, 1.5 * self._lease
+        if watcher.sandbox.is_local or not isinstance(watcher.sandbox, CanRenew):
+            raise _NotApplicable("This sandbox has no lease.")
+        watcher.renewals = 0
         self._box.execution_timeout = seconds + self._timeout
         try:
             self._box.execute("import time; time.sleep(seconds)", {"seconds": seconds})
         except CodeInterpreterError as error:
-            raise type(error)(f"The step did not outlive the lease. {sandbox.tally()}\n{error}") from None
-        shown = f"A {seconds:g} s step outlived a {self._lease:g} s lease. {sandbox.tally()}"
-        if not sandbox.renewals:
+            raise type(error)(f"The step did not outlive the lease. {watcher.tally()}\n{error}") from None
+        shown = f"A {seconds:g} s step outlived a {self._lease:g} s lease. {watcher.tally()}"
+        if not watcher.renewals:
             raise _Failed(shown)
         if self._backend.name == "superserve" and seconds <= max(self._lease, _SUPERSERVE_GRACE) + _SUPERSERVE_SWEEP:
             shown += (
@@ -217,7 +242,9 @@ class Examination:
         return shown
 
     def _deletion(self) -> str:
-        is_local = self._backend.name == "local"  # its listing is always empty, and so proves nothing
+        is_local = self._watcher.sandbox.is_local
+        if not (is_local or isinstance(self._backend, CanList)):
+            raise _NotApplicable("This backend cannot list its sandboxes.")
         if is_local and not self._guest_directory:
             raise _NotApplicable("The guest never said where its directory is.")
         exists, where = (self._is_on_disk, "on disk") if is_local else (self._is_listed, "in the provider's list")
@@ -233,6 +260,7 @@ class Examination:
         return os.path.exists(self._guest_directory or "")
 
     def _is_listed(self) -> bool:
+        assert isinstance(self._backend, CanList)
         return any(each.id == self._box.sandbox_id for each in self._backend.list({SESSION_TAG: self._box.session_id}))
 
     def _comes_true(self, condition: Callable[[], bool]) -> bool:
@@ -246,48 +274,59 @@ class Examination:
         return condition()
 
 
-class _WatchedBackend:
-    sandbox: "_WatchedSandbox"
+class _Watcher:
+    """Gives a copy of a backend whose sandbox it observes, and whose connection it can cut."""
+
+    sandbox: Any
 
     def __init__(self, backend: Backend) -> None:
-        self.name = backend.name
-        self._backend = backend
-
-    async def create(self, spec: Spec) -> Sandbox:
-        self.sandbox = _WatchedSandbox(await self._backend.create(spec))
-        return cast(Sandbox, self.sandbox)
-
-    def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
-        return self._backend.list(tags)
-
-    def delete(self, sandbox_id: str) -> None:
-        self._backend.delete(sandbox_id)
-
-
-class _WatchedSandbox:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.renewals = 0
+        self.renewals = self.connections = self.cuts = 0
         self._refusal = ""
-        self._sandbox = sandbox
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sandbox, name)
+        self._create = backend.create
+        self.backend = copy.copy(backend)
+        vars(self.backend)["create"] = self._create_and_watch
 
     def tally(self) -> str:
         return f"Renewals accepted: {self.renewals}.{self._refusal}"
 
-    async def renew(self, seconds: int) -> None:
+    def cut_connection(self) -> None:
+        self.cuts += 1
+        self._loop.call_soon_threadsafe(self._cut.set)
+
+    async def _create_and_watch(self, spec: Spec) -> Sandbox:
+        sandbox = self.sandbox = await self._create(spec)
+        self._loop, self._cut = asyncio.get_running_loop(), asyncio.Event()
+        self._own: dict[str, Any] = {name: getattr(sandbox, name, None) for name in ("wait", "renew", "close")}
+        self.sandbox.wait = self._wait
+        if isinstance(sandbox, CanRenew):
+            self.sandbox.renew, self.sandbox.close = self._renew, self._close
+        return sandbox
+
+    async def _wait(self) -> str:
+        endings: list[str] = []
+
+        async def until_it_ends() -> None:
+            endings.append(await self._own["wait"]())
+
+        self.connections += 1
+        self._cut.clear()
+        await until_one_ends(until_it_ends, self._cut.wait)
+        if not endings:
+            raise TryAgain("The doctor cut it.")
+        return endings[0]
+
+    async def _renew(self, seconds: int) -> None:
         try:
-            await self._sandbox.renew(seconds)
+            await self._own["renew"](seconds)
         except BackendError as error:
             self._refusal = f" Last refusal: {error}"
             raise
         self.renewals += 1
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
         with contextlib.suppress(BackendError):
-            await self._sandbox.renew(_LAST_LEASE)  # or the end of our short lease could pass for a deletion
-        await self._sandbox.close()
+            await self._own["renew"](_LAST_LEASE)  # or the end of our short lease could pass for a deletion
+        await self._own["close"]()
 
 
 def _expect(what: str, actual: object, expected: object) -> None:

@@ -7,6 +7,8 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import dspy
@@ -16,6 +18,16 @@ from .values import simplify
 
 Tool = Callable[..., Any]
 
+_NESTED_CALL = "dspy.primitives.facade", "_run"
+# The functions that call `execute`, and whether the code is set-up.
+_CALL_SITES = {
+    ("dspy.predict.rlm", "_execute_code"): False,
+    ("dspy.predict.rlm", "_prepare_serializable_vars"): True,
+    ("dspy.primitives.facade", "install"): True,
+    ("dspy.predict.flex.bridge", "forward"): False,
+    _NESTED_CALL: False,
+}
+
 
 def split_prelude(code: str) -> tuple[str, str]:
     """RLM 3.5 adds a line to the model's code. Run apart, it does not shift the model's line numbers."""
@@ -23,6 +35,27 @@ def split_prelude(code: str) -> tuple[str, str]:
     if prelude and prelude in code:
         return prelude, code.replace(prelude, "", 1)
     return "", code
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The RLM or Flex call that is running some code. It shuts the interpreter down when it ends."""
+
+    is_setup: bool  # the code is DSPy's own, and only prepares the REPL, so it can be run again
+    locals: Mapping[str, Any]  # of its `forward`, if that is on this thread's stack
+
+
+def caller(code: str, variables: Mapping[str, Any]) -> Caller | None:
+    """DSPy does not tell an interpreter who is calling, or why. The stack does."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _module_of(frame).startswith("dspy."))
+    nearest = next((frame for frame in frames if _module_of(frame) != "dspy.utils.callback"), None)
+    if nearest is None or (site := (_module_of(nearest), nearest.f_code.co_name)) not in _CALL_SITES:
+        return None
+    if site == _NESTED_CALL:  # its `forward` is in the parent sandbox
+        is_setup = is_own_import(code) or any(name.startswith(("_raw_", "__dspy_spec")) for name in variables)
+        return Caller(is_setup and not split_prelude(code)[0], {})
+    forward = next((frame for frame in (nearest, *frames) if frame.f_code.co_name in ("forward", "aforward")), None)
+    return Caller(_CALL_SITES[site], forward.f_locals if forward else {})
 
 
 def is_own_import(code: str) -> bool:
@@ -79,6 +112,10 @@ def model_keys(tools: Mapping[str, Tool], error: BaseException | None = None) ->
 def reports_errors_as_text(tool: Tool) -> bool:
     """`llm_query_batched` puts a failed query's message in its result, marked "[ERROR]"."""
     return _defined_as(tool).endswith(".llm_query_batched")
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _bridge_session(tools: Mapping[str, Tool]) -> object:

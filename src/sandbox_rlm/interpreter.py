@@ -13,14 +13,14 @@ from dspy.utils import callback
 
 from . import backends, dspy_internals
 from .configurable import Configurable
-from .connection import Ended, broken_protocol
 from .dspy_internals import Tool
+from .lifecycle import Ended
 from .options import OPTION_NAMES, OptionValues
 from .protocol.limits import MAX_CODE
 from .protocol.lines import ProtocolError
 from .protocol.refusal import Unsendable
 from .protocol.values import loads
-from .session import Job, Report, Session, Step, ToolAborted, run_tool
+from .session import Result, Session, Step, StepFailed, StopRequest, ToolAborted, run_tool
 from .transfer.files import guest_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -48,7 +48,6 @@ class SandboxInterpreter(Configurable):
         self.tools = dict(tools or {})
         self.output_fields = output_fields
         self._session = Session(self._configure(options))
-        self._running: dict[str, Step] = {}  # `setdefault` claims it in one move, which Ctrl-C cannot split
 
     @property
     def session_id(self) -> str:
@@ -67,18 +66,19 @@ class SandboxInterpreter(Configurable):
     @with_callbacks
     def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
         """Assign `variables` afresh and run `code`. docs/errors-and-limits.md lists the results and errors."""
-        step = self._session.new_step()
-        try:
-            if self._running.setdefault("step", step) is not step:
-                raise CodeInterpreterError("A step is already running. Wait for it, or use one interpreter per thread.")
-            with self._as_dspy_errors():
-                self._session.raise_if_unusable()
-                job = self._check(code, {} if variables is None else variables)
+        stop = StopRequest()
+        with self._as_dspy_errors():
+            self._session.raise_if_unusable()
+            try:
+                if not self._session.claim(stop):
+                    raise CodeInterpreterError(
+                        "A step is already running. Wait for it, or use one interpreter per thread."
+                    )
+                step = self._check(code, {} if variables is None else variables, stop)
                 self._start_if_needed()
-                return self._result(job, self._session.execute(step, job))
-        finally:
-            if self._running.get("step") is step:
-                del self._running["step"]
+                return _interpret(step, self._session.execute(step))
+            finally:
+                self._session.release(stop)
 
     @with_callbacks
     def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -97,8 +97,7 @@ class SandboxInterpreter(Configurable):
 
     def interrupt(self) -> None:
         """From another thread: stop the running step, if there is one, and keep the state."""
-        if step := self._running.get("step"):
-            step.interrupt()
+        self._session.interrupt()
 
     def write_file(self, path: str | os.PathLike[str], data: bytes | str) -> None:
         """Write a file, relative to the guest's working directory. Text is written as UTF-8."""
@@ -137,14 +136,15 @@ class SandboxInterpreter(Configurable):
     def __repr__(self) -> str:
         session = self._session
         backend = session.backend_name or backends.name_of(self.backend)
-        state = session.state if session.state != "ready" or not self._running else "running"
-        return f"<{type(self).__name__} backend={backend} state={state} sandbox_id={self.sandbox_id}>"
+        return f"<{type(self).__name__} backend={backend} state={session.state} sandbox_id={self.sandbox_id}>"
 
     def _start_if_needed(self) -> None:
-        if self._session.state != "ready":
+        if self._session.is_started:
+            self._session.replace_if_expired()
+        else:
             self.start()
 
-    def _check(self, code: object, variables: object) -> Job:
+    def _check(self, code: object, variables: object, stop: StopRequest) -> Step:
         """DSPy changes the tools and fields after construction, in a nested call to what a guest sent."""
         if not isinstance(code, str) or len(code) > MAX_CODE:
             raise CodeInterpreterError(
@@ -158,38 +158,20 @@ class SandboxInterpreter(Configurable):
         if uncallable := [name for name, tool in tools.items() if not callable(tool)]:
             raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
         dspy_internals.keep_value_rules(tools)
-        try:
-            inputs = self._session.inputs.changes(variables)
-        except Unsendable as refusal:
-            raise CodeInterpreterError(f"The input {refusal}") from None
-        return Job(code, _field_names(self.output_fields), inputs, tools, self.invoke_tool)
-
-    def _result(self, job: Job, report: Report) -> Any:
-        outcome, text = report.done.outcome, report.done.text.removesuffix("\n")
-        if report.trouble:
-            raise CodeExecutionError(f"{text}\n{report.trouble} Variables are kept.".lstrip("\n"))
-        if outcome == "printed":
-            return text if report.done.text else None
-        if outcome == "syntax":
-            raise SyntaxError(text)
-        if outcome == "raised" and dspy_internals.is_own_import(job.code):
-            raise Ended(f"DSPy could not be imported in the sandbox.\n{text}\n")
-        if outcome == "raised":
-            raise CodeExecutionError(text)
-        value, fields = loads(report.body), ["output"] if job.fields is None else job.fields
-        if outcome == "value" and job.fields is None:
-            return value
-        if outcome == "submitted" and type(value) is list and len(value) == len(fields):
-            return FinalOutput(dict(zip(fields, value, strict=True)))
-        raise ProtocolError("a malformed result")
+        fields, caller = _field_names(self.output_fields), dspy_internals.caller(code, variables)
+        return Step(code, variables, fields, tools, self.invoke_tool, caller, stop)
 
     @contextlib.contextmanager
     def _as_dspy_errors(self) -> Iterator[None]:
         """Every failure that ends the session passes through here, and deletes the sandbox on its way."""
         try:
             yield
+        except StepFailed as failure:
+            raise CodeExecutionError(str(failure)) from None
+        except Unsendable as refusal:
+            raise CodeInterpreterError(f"The input {refusal}") from None
         except (Ended, ProtocolError) as failure:
-            reason = failure if isinstance(failure, Ended) else broken_protocol(failure)
+            reason = failure if isinstance(failure, Ended) else Ended(failure.explanation())
             self._session.close(reason)
             if isinstance(reason, ToolAborted):
                 raise reason.error from reason.error.__cause__
@@ -209,6 +191,24 @@ class SuperserveInterpreter(SandboxInterpreter):
 
     backend = _only_backend = "superserve"
     _aliases: ClassVar[Mapping[str, str]] = {"from_template": "template", "step_timeout": "execution_timeout"}
+
+
+def _interpret(step: Step, result: Result) -> Any:
+    outcome, text = result.outcome, result.text.removesuffix("\n")
+    if outcome == "printed":
+        return text if result.text else None
+    if outcome == "syntax":
+        raise SyntaxError(text)
+    if outcome == "raised" and dspy_internals.is_own_import(step.code):
+        raise Ended(f"DSPy could not be imported in the sandbox.\n{text}\n")
+    if outcome in ("raised", "not run"):
+        raise CodeExecutionError(text)
+    value, fields = loads(result.body), ["output"] if step.fields is None else step.fields
+    if outcome == "value" and step.fields is None:
+        return value
+    if outcome == "submitted" and type(value) is list and len(value) == len(fields):
+        return FinalOutput(dict(zip(fields, value, strict=True)))
+    raise ProtocolError("a malformed result")
 
 
 def _check_names(kind: str, names: Iterable[object], taken: Iterable[str]) -> None:

@@ -42,7 +42,7 @@ class Options:
     backend: str | Backend | None = None
     template: str | None = None
     execution_timeout: float | None = 600
-    on_timeout: OnTimeout = "kill"
+    on_timeout: OnTimeout = "interrupt"
     sandbox_timeout: float = 600
     start_timeout: float = 300
     network: bool = False

@@ -96,10 +96,9 @@ def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):
         f"{WRITE_OUTPUTS}SUBMIT(1)",
         {"files": {"empty/now": b"3"}},
     )
-    with terminal("died"):
-        box("os._exit(1)")
+    assert "died" in error_of(box, "pathlib.Path('outputs/last').write_text('4'); os._exit(1)")
     del files["empty"]
-    assert saved(tmp_path / "out", box) == files | {"empty/now": b"3"}
+    assert saved(tmp_path / "out", box) == files | {"empty/now": b"3", "last": b"4"}
 
 
 def test_only_files_of_the_working_directory_are_copied(make, tmp_path):

@@ -1,11 +1,12 @@
-"""Deadlines, interrupts and the worker's death."""
+"""Deadlines and interrupts."""
 
 import signal
 import threading
 
 import pytest
+from dspy.utils.callback import BaseCallback
 
-from tests.support import error_of, soon, terminal
+from tests.support import error_of, eventually, soon, terminal
 
 STOPPABLE = {
     "python loop": "while True: pass",
@@ -30,9 +31,9 @@ def stuck():
 
 
 @pytest.mark.parametrize("name", ["python loop", "loop in C", "endless print", "stuck tool"])
-def test_the_deadline_deletes_the_sandbox(make, stuck, name):
-    box = make({"stuck": stuck}, execution_timeout=0.5)
-    with terminal(r"execution_timeout \(0.5 s\)") as raised:
+def test_the_deadline_can_delete_the_sandbox(make, stuck, name):
+    box = make({"stuck": stuck}, execution_timeout=0.2, on_timeout="kill")
+    with terminal(r"execution_timeout \(0.2 s\)") as raised:
         box((STOPPABLE | UNSTOPPABLE)[name])
     assert box.sandbox_id in str(raised.value) and box.session_id in str(raised.value)
     with terminal("has ended"):
@@ -40,23 +41,31 @@ def test_the_deadline_deletes_the_sandbox(make, stuck, name):
 
 
 @pytest.mark.parametrize("code", STOPPABLE.values(), ids=STOPPABLE)
-def test_the_deadline_can_stop_the_step_and_keep_the_state(make, stuck, code):
-    box = make({"stuck": stuck}, execution_timeout=1, on_timeout="interrupt")
+def test_the_deadline_stops_the_step_and_keeps_the_state(make, stuck, code):
+    box = make({"stuck": stuck})
+    box("import asyncio, re, subprocess")
+    box.execution_timeout = 0.5
     message = error_of(box, f"x = 1; print('so far')\n{code}\nx = 2")
-    assert message.startswith("so far\n") and code in message and '"<step 1>", line 2' in message
-    assert "execution_timeout (1 s)" in message
+    assert message.startswith("so far\n") and code in message and '"<step 2>", line 2' in message
+    assert "execution_timeout (0.5 s)" in message
     box.execution_timeout = 60
     assert box("import asyncio; await asyncio.sleep(0); x") == 1
 
 
 @pytest.mark.parametrize("code", UNSTOPPABLE.values(), ids=UNSTOPPABLE)
-def test_a_step_that_will_not_stop_is_killed(make, code):
-    with terminal("did not stop"):
-        make(execution_timeout=0.3, on_timeout="interrupt")(code)
+def test_a_step_that_will_not_stop_costs_only_its_worker(make, code, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.session.repl._GRACE_SECONDS", 1)
+    box = make()
+    box("x = 1")
+    box.execution_timeout = 0.2
+    message = error_of(box, f"x = 2; print('so far')\n{code}")
+    assert message.startswith("so far\nThe step timed out") and "did not stop" in message
+    box.execution_timeout = 60
+    assert box("x") == 1
 
 
 def test_a_step_that_swallows_the_interrupt_does_not_pass_for_finished(make):
-    box = make(execution_timeout=1, on_timeout="interrupt")
+    box = make(execution_timeout=0.5)
     assert "timed out" in error_of(box, "import time\ntry: time.sleep(99)\nexcept KeyboardInterrupt: pass\n'partial'")
 
 
@@ -97,15 +106,46 @@ def test_shutdown_from_another_thread_ends_a_running_step(make):
         box("later()\nwhile True: pass")
 
 
-@pytest.mark.parametrize(
-    ("death", "report"),
-    [
-        ("os._exit(7)", "exit status 7"),
-        ("import ctypes; ctypes.string_at(0)", "SIGSEGV"),
-        ("os.kill(os.getpid(), 9)", "SIGKILL.*memory"),
-        ("import time\nif os.fork() == 0: time.sleep(1000)\nos._exit(3)", "exit status 3"),
-    ],
-)
-def test_the_workers_death_is_reported_with_its_last_output(make, death, report):
-    with terminal(f"(?s){report}.*last words"):
-        make(execution_timeout=None)(f"import os; print('last words')\n{death}")
+def test_an_interrupt_during_the_start_keeps_the_step_from_running(make):
+    class InterruptEarly(BaseCallback):
+        def on_interpreter_startup_start(self, **details):
+            box.interrupt()
+
+    box = make(callbacks=[InterruptEarly()])
+    assert "did not run" in error_of(box, "ran = True; SUBMIT(1)")
+    assert box("'ran' in globals()") is False
+
+
+def test_an_interrupt_that_comes_after_the_code_has_finished_keeps_its_value(make):
+    # The worker is held up between the end of the code and its report, where the interrupt finds it.
+    hold_up = """
+import sys, time
+class Slow:
+    def flush(self): too_late(); time.sleep(0.3)
+sys.stdout = Slow()
+42
+"""
+    box = make({"too_late": lambda: box.interrupt()})
+    assert box(hold_up) == 42
+
+
+def test_only_the_running_steps_own_threads_and_tasks_can_submit(box):
+    box("import asyncio, threading\ngo = threading.Event()")
+    box(
+        "def stale(): go.wait(); threading.Timer(0, lambda: SUBMIT('stale')).start()\nthreading.Timer(0, stale).start()"
+    )
+    assert box("import time; go.set(); time.sleep(0.2); SUBMIT('mine')").output == {"output": "mine"}
+    box("async def later(): await gate.wait(); SUBMIT('stale')")
+    box("gate = asyncio.Event(); task = asyncio.create_task(later()); await asyncio.sleep(0)")
+    assert "earlier one" in error_of(box, "gate.set(); await task")
+
+
+def test_a_replaced_on_output_gets_the_next_steps_text_and_the_old_one_does_not(make):
+    old, new, release = [], [], threading.Event()
+    box = make(on_output=lambda text: old.append(text) or release.wait())
+    box("print('first')")
+    box.on_output = new.append
+    box("print('second')")
+    release.set()
+    eventually(lambda: "".join(new) == "second\n")
+    assert "".join(old) == "first\n"

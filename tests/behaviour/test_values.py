@@ -120,7 +120,5 @@ def test_sizes_past_the_limits_are_refused(make):
     with terminal("too large.*256 MiB"):
         box("1", {"a": ["x" * MiB] * 100_000})
     box("big = ['x' * 2**20] * 65")
-    for code, limit in (("big", 64), ("keep(big)", 64), ("keep(*big)", 64), ("give()", 256)):
+    for code, limit in (("big", 64), ("keep(big)", 64), ("keep(*big)", 64), ("give()", 256), ("SUBMIT(big)", 64)):
         assert f"limit is {limit} MiB" in error_of(box, code)
-    with terminal("SUBMIT.*64 MiB"):
-        box("SUBMIT(big)")

@@ -1,10 +1,11 @@
 """What goes over the wire, counted at the stand-ins."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from sandbox_rlm.connection import command
+from sandbox_rlm.connection import loader
 from tests.support import error_of, run_python, terminal
 
 LOGS = "".join(
@@ -48,12 +49,15 @@ def test_output_is_streamed_only_on_request_and_an_endless_print_becomes_a_trick
 
 def test_a_start_takes_a_create_and_a_run(cloud, provider):
     cloud().start()
-    assert sorted(request["op"] for request in provider.requests() if request["op"] != "network") == ["create", "run"]
+    assert sorted(request["op"] for request in provider.requests() if request["op"] not in ("network", "send")) == [
+        "create",
+        "run",
+    ]
 
 
-@pytest.mark.parametrize(("as_bytecode", "limit"), [(False, 56 * 1024), (True, 120 * 1024)])
-def test_the_worker_fits_in_a_command_line(as_bytecode, limit):
-    assert len(command._archive(as_bytecode)) < limit
+def test_the_command_line_is_short():
+    sandbox = SimpleNamespace(is_local=False, must_shut_sockets=True, can_reattach=True)
+    assert len(" ".join(loader.arguments(sandbox, ".sandbox-rlm-0123456789ab", 1))) < 1000
 
 
 MEASURE = """

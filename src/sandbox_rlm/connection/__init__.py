@@ -1,7 +1,5 @@
-"""One sandbox's life: its private loop, the retries that get it, its lease, the channel to it and its deletion."""
+"""The host's way to the guest: attaching, acknowledging, replaying, and uploading."""
 
-from .channel import Channel, Ended, Event, Pending, broken_protocol
-from .connection import OURS, SESSION_TAG, Connection
-from .lease import Expired
+from .connection import Connection, Listener
 
-__all__ = ["OURS", "SESSION_TAG", "Channel", "Connection", "Ended", "Event", "Expired", "Pending", "broken_protocol"]
+__all__ = ["Connection", "Listener"]

@@ -1,195 +1,231 @@
-"""One sandbox, from the request for it to its deletion. Whatever happens in between, it is deleted."""
+"""The door between the threads that use a sandbox and the loop that talks to it. It trusts nothing that it reads."""
 
-import asyncio
+import base64
 import contextlib
-import dataclasses
-import functools
+import errno
 import itertools
 import time
-import uuid
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
 
-from ..backends.base import Backend, BackendError, Sandbox, SandboxGone, Spec, Throttled, TryAgain
-from ..log import logger
-from ..protocol import values
+from ..backends.base import BackendError, CanUpload, DiskFull, Sandbox, SandboxGone
+from ..lifecycle import Ended, LoopThread, Pending, SandboxManager, retrying, until_one_ends
+from ..protocol import errors, values
+from ..protocol.limits import MAX_FIELDS
 from ..protocol.lines import ProtocolError
-from . import command
-from .channel import Channel, Ended, Pending
-from .lease import Lease
-from .loop import Loop, until_one_ends
-from .retry import pauses, retrying
+from ..protocol.messages import Answer, Broken, Died, Discard, Message, Ready, Request, Restart, Upload, decode, encode
+from .transport import Transport
 
 T = TypeVar("T")
+Reply = Pending[bytes | OSError]
 
-OURS = {"sandbox_rlm": "1"}
-SESSION_TAG = "dspy_session"
-_START_TAG = "sandbox_rlm_start"
-
-_DELETE_ATTEMPTS = 6
 _DELETE_PATIENCE = 8
-_PROBE_SECONDS = 3
+_CREATE_PATIENCE = 3
+_START = "the start"
+
+
+class Listener(Protocol):
+    def on_message(self, message: Message, body: bytes) -> None:
+        """Called on the loop's thread, with everything but the answers to requests."""
 
 
 class Connection:
-    def __init__(self, backend: Backend, spec: Spec, lease_seconds: float, patience: float, quota_wait: float) -> None:
-        """The start and each later transfer may take `patience` seconds, and the wait for a sandbox `quota_wait`."""
-        self.sandbox: Sandbox | None = None
-        self._loop = Loop(self._live, self._unwind, self._delete_what_is_left)
-        self.channel = Channel(self._loop)
-        self.lease = Lease(lease_seconds, self._loop)
-        self._backend = backend
-        self._spec = dataclasses.replace(spec, tags={**spec.tags, **OURS, _START_TAG: uuid.uuid4().hex})
-        self._patience = patience
+    """Any thread may use it, except where a method says otherwise."""
+
+    def __init__(self, manager: SandboxManager, patience: float) -> None:
+        """The start, each transfer and each reconnection may take `patience` seconds."""
+        self.patience = patience
         self.start_deadline = self.deadline()
-        self._quota_until = min(self.start_deadline, time.monotonic() + quota_wait)
-        self._started: Pending[None] = Pending()
-        self._creating: asyncio.Task[Sandbox] | None = None
-        self._may_have_strays = False
-        self._is_deleted = False
+        self._manager = manager
+        self._loop = LoopThread(self._live, self._clean_up, self.fail)
+        self._ready: Pending[Ready] = Pending()
+        self._end: Pending[Ended] = Pending()
+        self._awaited: set[Pending[Any]] = set()
+        self._request_ids = itertools.count()
         self._deleted_by: float | None = None
+        # These belong to the loop's thread.
+        self._transport: Transport
+        self._unanswered: dict[int, tuple[Request | Upload, bytes, Reply]] = {}
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        return self._manager.sandbox
+
+    @property
+    def memory(self) -> int | None:
+        """The most bytes that the guest says it can use."""
+        return self._ready.result.memory
+
+    @property
+    def ended(self) -> Ended | None:
+        return self._end.result if self._end.is_finished else None
+
+    def start(self, listener: Listener, quota_wait: float) -> None:
+        self._listener = listener
+        self._quota_deadline = min(self.start_deadline, time.monotonic() + quota_wait)
+        self._manager.lease.hold(_START)
+        self._loop.start()
+        # Retries stop at the deadline by themselves, and can say more than a time-out can.
+        self.wait(self._ready, self.start_deadline + 0.5, "start the sandbox")
+        self.call(self._manager.lease.release, _START)
+
+    def end(self, reason: Ended) -> None:
+        """Have the sandbox deleted. The first reason stands. It never blocks, so a finalizer may call it."""
+        self._end.finish(reason)
+        for pending in list(self._awaited):
+            pending.wake()
+        self._loop.stop()
+
+    def fail(self, error: Exception) -> None:
+        self.end(self._explain(error))
+
+    def raise_if_ended(self) -> None:
+        if self.ended:
+            raise self.ended
+
+    def wait_until_deleted(self) -> None:
+        """After `end`. A slow deletion goes on in the background, and the process waits for it at exit."""
+        if self._deleted_by is None:
+            self._deleted_by = time.monotonic() + (_DELETE_PATIENCE if self.sandbox else _CREATE_PATIENCE)
+        self._loop.join(max(self._deleted_by - time.monotonic(), 0))
+
+    def keep_alive_until_the_end(self) -> None:
+        self.call(self._manager.lease.hold, self)
+
+    @contextlib.contextmanager
+    def kept_alive(self) -> Iterator[None]:
+        if self.sandbox and self.sandbox.is_local:  # it has no lease, and waking the loop would slow each step
+            yield
+            return
+        holder = object()
+        try:
+            self.call(self._manager.lease.hold, holder)
+            yield
+        finally:
+            self.call(self._manager.lease.release, holder)
 
     def deadline(self) -> float:
         """For a transfer that begins now."""
-        return time.monotonic() + self._patience
+        return time.monotonic() + self.patience
 
-    def start(self) -> None:
-        self._loop.start()
-        # Retries stop at the deadline by themselves, and can say more than a time-out can.
-        self.wait(self._started, self.start_deadline + 0.5, "start the sandbox")
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        self._loop.call(function, *args)
 
-    def wait_until_deleted(self) -> None:
-        """Once the channel has ended. A slow deletion goes on in the background, and the process waits at exit."""
-        self._deleted_by = self._deleted_by or time.monotonic() + (_DELETE_PATIENCE if self.sandbox else _PROBE_SECONDS)
-        self._loop.join(max(self._deleted_by - time.monotonic(), 0))
+    def finishes_by(self, pending: Pending[Any], until: float) -> bool:
+        try:
+            self._awaited.add(pending)
+            if not (pending.is_finished or self.ended):
+                pending.sleep(until - time.monotonic())
+        finally:
+            self._awaited.discard(pending)
+        if not pending.is_finished:
+            self.raise_if_ended()
+        return pending.is_finished
 
     def wait(self, pending: Pending[T], until: float, goal: str) -> T:
-        if not self.channel.finishes_by(pending, until):
+        if not self.finishes_by(pending, until):
             raise Ended(f"It took too long to {goal}. Try again, or raise start_timeout.")
-        return pending.results[0]
+        return pending.result
 
-    def ask(self, job: str, *args: Any, until: float) -> Any:
-        """Have the worker do a job. Its failure is an `OSError`, since most jobs are about files."""
-        failed, body = self.wait(self.channel.request(job, *args), until, "get an answer from the sandbox")
-        match values.loads(body):
-            case [int(number), str(reason)] if failed:
-                raise OSError(number, reason)
-            case [None, str(reason)] if failed:
-                raise OSError(reason)
-            case result if not failed:
-                return result
-        raise ProtocolError("a malformed error")
+    def ask(self, operation: str, *args: Any, until: float) -> Any:
+        """Have the worker do something. If it cannot, this raises `OSError`."""
+        reply = self._request(Request(next(self._request_ids), operation), values.dumps(args))
+        result = self.wait(reply, until, "get an answer from the sandbox")
+        if isinstance(result, OSError):
+            raise result
+        return values.loads(result)
 
-    def upload(self, name: str, data: bytes, until: float) -> Pending[None]:
-        sandbox, uploaded = self.sandbox, Pending[None]()
-        assert sandbox
+    def upload(self, name: str, data: bytes, until: float) -> Reply:
+        """Put a piece in the guest's inbox. The reply is an `OSError` if there is no room."""
+        sandbox, reply = self.sandbox, Reply()
+        if not isinstance(sandbox, CanUpload):
+            return self._request(Upload(next(self._request_ids), name), b'"%b"' % base64.b64encode(data))
 
         async def upload() -> None:
             try:
-                await retrying(lambda: sandbox.upload(f"{self.channel.inbox}/{name}", data), "upload a file", until)
-                uploaded.finish(None)
+                path = f"{self._ready.result.inbox}/{name}"
+                await retrying(lambda: sandbox.upload(path, data), "upload a file", until)
+                reply.finish(b"")
+            except DiskFull as error:
+                reply.finish(OSError(errno.ENOSPC, f"The sandbox's disk is full. {error}"))
             except Exception as error:
-                self.channel.end(await self._explain(error))
+                self.fail(error)
 
         self._loop.spawn(upload)
-        return uploaded
+        return reply
+
+    def discard(self, pieces: list[str]) -> None:
+        if pieces:
+            self.call(self.send, encode(Discard(pieces)))
+
+    def _request(self, request: Request | Upload, body: bytes) -> Reply:
+        reply = Reply()
+        self.call(self._send_request, request, encode(request, body), reply)
+        return reply
+
+    # The rest is for the loop's thread.
+
+    @property
+    def is_attached(self) -> bool:
+        return self._transport.is_attached
+
+    def send(self, line: bytes) -> None:
+        self._transport.send(line)
 
     async def _live(self) -> None:
-        try:
-            sandbox = await retrying(self._create, f"get a sandbox from {self._backend.name}", self._quota_until)
-            await until_one_ends(self._run_worker(sandbox), *([] if sandbox.is_local else [self.lease.keep(sandbox)]))
-        except Exception as error:
-            self.channel.end(await self._explain(error))
+        sandbox = await self._manager.create(self._quota_deadline)
+        self._transport = Transport(self._manager, sandbox, self._on_new_relay, self._on_line)
+        await until_one_ends(lambda: self._transport.run(self.start_deadline, self.patience), self._manager.keep_alive)
 
-    async def _create(self) -> Sandbox:
-        async def create() -> Sandbox:
-            self.lease.begin()
-            try:
-                self.sandbox = await self._backend.create(self._spec)
-            except TryAgain as error:
-                self._may_have_strays |= not isinstance(error, Throttled)
-                raise
-            logger.info("Started %s", self)
-            return self.sandbox
+    async def _clean_up(self) -> None:
+        self.end(Ended("The process is exiting."))  # the only other reason for the loop to stop
+        self._unanswered.clear()
+        await self._manager.delete()
 
-        if self._may_have_strays:
-            with contextlib.suppress(BackendError):  # there is another look at the end
-                await asyncio.to_thread(self._delete_strays)
-        # Cancelling the request would not cancel the sandbox, and we would never learn its id.
-        self._creating = asyncio.create_task(create())
-        return await asyncio.shield(self._creating)
+    def _send_request(self, request: Request | Upload, line: bytes, reply: Reply) -> None:
+        self._unanswered[request.id] = request, line, reply
+        self.send(line)
 
-    async def _run_worker(self, sandbox: Sandbox) -> None:
-        async def talk() -> None:
-            await channel.ready.wait()
-            self._started.finish(None)
-            await channel.write_forever(sandbox.send)
+    def _on_new_relay(self, ready: Ready) -> None:
+        if self._ready.is_finished:
+            self._on_death(Died("it was killed along with the process that watches it", "", True), (Request, Upload))
+        self._ready.finish(ready)
 
-        channel, arguments = self.channel, command.arguments(sandbox)
-        run = functools.partial(sandbox.run, arguments, channel.receive, channel.receive_noise)
-        await retrying(run, "start the worker", self.start_deadline)
-        how = await until_one_ends(sandbox.wait(), talk())
-        if channel.inbox:
-            ended = f"The worker's process ended ({how}).{channel.last_words()}"
-            raise Ended(ended) if sandbox.is_local else TryAgain(ended)
-        hint = "" if sandbox.is_local else " It needs a template with Python 3.10 or later on its PATH as python3."
-        raise Ended(f"The worker did not start ({how}).{hint}{channel.last_words()}")
+    def _on_line(self, line: bytes) -> None:
+        if self.ended:
+            return
+        message, body = decode(line, MAX_FIELDS)
+        match message:
+            case Answer() if message.id in self._unanswered:
+                *_, reply = self._unanswered.pop(message.id)
+                reply.finish(errors.loads_os_error(body) if message.failed else body)
+            case Died():
+                self._on_death(message, (Request,))
+            case Broken():
+                raise ProtocolError(message.what[:200])
+            case _:
+                self._listener.on_message(message, body)
 
-    async def _explain(self, error: Exception) -> Ended:
+    def _on_death(self, died: Died, lost_kinds: tuple[type, ...]) -> None:
+        self._listener.on_message(died, b"")
+        self.send(encode(Restart()))
+        for request, line, _ in self._unanswered.values():
+            if isinstance(request, lost_kinds):
+                self.send(line)
+
+    def _explain(self, error: Exception) -> Ended:
         if isinstance(error, Ended):
             return error
+        if isinstance(error, ProtocolError):
+            return Ended(error.explanation())
         if isinstance(error, SandboxGone):
-            return self.lease.expired(error)
-        if isinstance(error, TryAgain) and self.sandbox:
-            expired = await self.lease.explain_loss(self.sandbox, timeout=_PROBE_SECONDS)
-            return expired or Ended(f"Lost the connection to the sandbox: {error}")
-        reason = Ended(str(error) if isinstance(error, BackendError) else f"The backend failed: {error!r}")
+            return self._manager.lease.explain(error)
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            reason = Ended("The host has too many open files. Raise the limit (ulimit -n), or run fewer calls at once.")
+        else:
+            reason = Ended(str(error) if isinstance(error, BackendError) else f"The backend failed: {error!r}")
         reason.__cause__ = error
         return reason
 
-    async def _unwind(self) -> None:
-        self.channel.end(Ended("The process is exiting."))  # the only other reason for the loop to stop
-        if self._creating:
-            await asyncio.gather(self._creating, return_exceptions=True)
-        if self.sandbox:
-            try:
-                async with asyncio.timeout(_DELETE_PATIENCE / 2):
-                    await self.sandbox.close()
-                self._is_deleted = True
-            except Exception as error:
-                logger.debug("Could not delete %s at the first try: %r", self, error)
-
-    def _delete_what_is_left(self) -> None:
-        failure = None
-        for pause in itertools.islice(pauses(0.1, 2), _DELETE_ATTEMPTS):
-            try:
-                if self.sandbox and not self._is_deleted:
-                    self._backend.delete(self.sandbox.id)
-                    self._is_deleted = True
-                if self._may_have_strays:
-                    self._delete_strays()
-            except Exception as error:
-                failure = error
-                time.sleep(pause)
-            else:
-                if self.sandbox:
-                    logger.info("Deleted %s", self)
-                return
-        logger.error(
-            "Could not delete %s: %s It ends with its lease, or with: sandbox-rlm reap --backend %s --session %s",
-            *(self, failure, self._backend.name, self._spec.tags[SESSION_TAG]),
-        )
-
-    def _delete_strays(self) -> None:
-        """Those that a create made although its answer was lost."""
-        for stray in self._backend.list({_START_TAG: self._spec.tags[_START_TAG]}):
-            self._backend.delete(stray.id)
-
     def __str__(self) -> str:
-        ids = f"sandbox_id={self.sandbox.id if self.sandbox else None}, session_id={self._spec.tags[SESSION_TAG]}"
-        return f"the {self._backend.name} sandbox ({ids})"
-
-    def raise_if_ended(self) -> None:
-        self.channel.raise_if_ended()
-
-    def finishes_by(self, pending: Pending[Any], until: float) -> bool:
-        return self.channel.finishes_by(pending, until)
+        return str(self._manager)

@@ -8,7 +8,7 @@ import types
 from collections.abc import Coroutine
 from typing import Any
 
-from . import sources
+from . import effects, sources
 from .stubs import STOP_IF_SUBMITTED
 
 _CO_COROUTINE = 0x80
@@ -18,6 +18,7 @@ class Cell:
     def __init__(self, code: str, filename: str) -> None:
         self._source = sources.Source(filename, code)
         tree = ast.parse(code, filename)
+        self.imports = effects.import_statements(tree) if "import" in code else []
         if "except" in code:
             _let_submit_through(tree)
         parts: list[tuple[ast.Module | ast.Expression, str]] = [(tree, "exec")]
@@ -28,11 +29,13 @@ class Cell:
             compile(part, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True) for part, mode in parts
         ]
         self._source.keep_for(self._parts)
+        self.names = effects.names_in(self._parts)
+        self.awaits = any(part.co_flags & _CO_COROUTINE for part in self._parts)
 
     def run(self, namespace: dict[str, Any]) -> Any:
         """The value of the last expression, if the code ends in one."""
         namespace.pop("__warningregistry__", None)  # it knows line numbers but not steps, and would hide new warnings
-        if any(part.co_flags & _CO_COROUTINE for part in self._parts):
+        if self.awaits:
             return self._run_awaiting(namespace)
         for part in self._parts:
             value = eval(part, namespace)

@@ -12,6 +12,11 @@ from .stubs import Stubs
 BRIDGE = "dspy.primitives.sandbox_guest"
 
 
+def is_hidden_name(name: str) -> bool:
+    """Python's own names, and those that DSPy's set-up makes. The model neither reads them nor misses them."""
+    return name.startswith(("__", "_dspy", "_raw_"))
+
+
 class ImportHook:
     """DSPy's finder links the guest's dspy to the host. It removes itself on first use, even if the import fails."""
 

@@ -21,9 +21,11 @@ class Inbox:
         if not pieces:
             return values.loads(body)
         data = bytearray()
-        for piece in pieces:
-            data += self._read(piece)
-        self.discard(pieces)
+        try:
+            for piece in pieces:
+                data += self._read(piece)
+        finally:
+            self.discard(pieces)
         text = data.decode()
         del data  # at most two copies at a time: a guest may have little memory
         with collector_paused():
@@ -39,9 +41,15 @@ class Inbox:
             archive.extractall(target)
         self.discard(pieces)
 
+    def write(self, piece: str, data: bytes) -> None:
+        os.makedirs(self.directory, exist_ok=True)
+        with open(os.path.join(self.directory, piece), "wb") as file:
+            file.write(data)
+
     def discard(self, pieces: list[str]) -> None:
         for piece in pieces:
-            os.unlink(os.path.join(self.directory, piece))
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self.directory, piece))
 
     def _read(self, piece: str) -> bytes:
         with open(os.path.join(self.directory, piece), "rb") as file:

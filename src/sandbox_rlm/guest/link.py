@@ -1,4 +1,4 @@
-"""The worker's end of the channel. Any thread can ask the host something and wait for its own answer."""
+"""The worker's end of the way to the host. Any thread can ask the host something and wait for its own answer."""
 
 import itertools
 import os
@@ -10,12 +10,16 @@ from queue import SimpleQueue
 
 from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
 from ..protocol.messages import NO_BODY, Answer, Execute, Message, Request, decode, encode
+from .memory import LOW_MEMORY
 
 
 class Link:
-    def __init__(self, reads: int, writes: int) -> None:
+    def __init__(self, reads: int, writes: int, on_unclaimed: Callable[[list[str]], None]) -> None:
+        """`on_unclaimed` gets the pieces of an answer that nobody waits for any more."""
         self.steps: SimpleQueue[tuple[Execute, bytes]] = SimpleQueue()
         self._reads, self._writes = reads, writes
+        self._on_unclaimed = on_unclaimed
+        self._requests: SimpleQueue[tuple[Request, bytes]] = SimpleQueue()
         self._pid = os.getpid()
         self._ids = itertools.count()
         self._write_lock = threading.Lock()
@@ -24,7 +28,19 @@ class Link:
         self._sizes: dict[int, int] = {}
 
     def listen(self, on_request: Callable[[Request, bytes], None]) -> None:
-        threading.Thread(target=self._read, args=(on_request,), name="sandbox-link", daemon=True).start()
+        def serve_requests() -> None:
+            while True:
+                on_request(*self._requests.get())
+
+        def run_or_die(job: Callable[[], None]) -> None:
+            try:
+                job()
+            finally:
+                os.killpg(0, signal.SIGKILL)  # a worker that cannot hear the host is of no use
+
+        # Both start now, since there may be no memory for a thread later.
+        for job in (self._read, serve_requests):
+            threading.Thread(target=run_or_die, args=(job,), name="sandbox-link", daemon=True).start()
 
     @property
     def is_forked(self) -> bool:
@@ -39,7 +55,7 @@ class Link:
             # A signal would end a long write early, and its handler could raise with half a line sent.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
             try:
-                signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD))
+                signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGALRM, signal.SIGCHLD, LOW_MEMORY))
                 rest = memoryview(line)
                 while rest:
                     rest = rest[os.write(self._writes, rest) :]
@@ -58,7 +74,8 @@ class Link:
             self.send(question(id), body)
             return answer.get()
         finally:
-            self._answers.pop(id, None)
+            if (unread := self._answers.pop(id, None)) and not unread.empty():
+                self._on_unclaimed(unread.get()[0].pieces)
             with self._room:
                 self._sizes.pop(id, None)
                 self._room.notify_all()
@@ -67,16 +84,15 @@ class Link:
         sizes = self._sizes.values()
         return not sizes or (len(sizes) < MAX_CALLS_AT_ONCE and sum(sizes) + size <= MAX_MESSAGE)
 
-    def _read(self, on_request: Callable[[Request, bytes], None]) -> None:
-        try:
-            with open(self._reads, "rb") as lines:
-                for line in lines:
-                    message, body = decode(line[:-1])
-                    if isinstance(message, Execute):
-                        self.steps.put((message, body))
-                    elif isinstance(message, Request):
-                        threading.Thread(target=on_request, args=(message, body), daemon=True).start()
-                    elif isinstance(message, Answer) and (waiting := self._answers.get(message.id)):
-                        waiting.put((message, body))
-        finally:
-            os.killpg(0, signal.SIGKILL)  # without the host there is nothing left to do
+    def _read(self) -> None:
+        with open(self._reads, "rb") as lines:
+            for line in lines:
+                message, body = decode(line[:-1])
+                if isinstance(message, Execute):
+                    self.steps.put((message, body))
+                elif isinstance(message, Request):
+                    self._requests.put((message, body))
+                elif isinstance(message, Answer) and (waiting := self._answers.get(message.id)):
+                    waiting.put((message, body))
+                elif isinstance(message, Answer):
+                    self._on_unclaimed(message.pieces)

@@ -1,186 +1,208 @@
-"""The guest's first process. It forks the worker and stands between it and the host.
+"""The guest's lasting process. It stands between the host and one worker after another.
 
-It runs no model code, so whatever the worker does (hold the GIL, print for ever, crash), something still drains stdin,
-caps the output, delivers interrupts and reports the death.
+Theory of operation. The relay runs no model code, so whatever a worker does (hold the GIL, print for ever, crash),
+something still drains stdin, caps the output, delivers interrupts and reports the death. Messages may be on their way
+to a worker as it dies, and must not reach its successor. So the relay drops them until the host, having seen `Died`,
+says `Restart`.
 """
 
-import codecs
+import binascii
 import contextlib
+import math
 import os
 import select
 import signal
-import sys
 import time
+from typing import TYPE_CHECKING, NoReturn
 
-from ..protocol.clip import Clip
-from ..protocol.limits import HEARTBEAT_SECONDS, MAX_LINE, MAX_PRINTED, KiB
-from ..protocol.lines import LineBuffer, ProtocolError
-from ..protocol.messages import Alive, Died, Done, Execute, Interrupt, Output, Ready, decode, encode, opening
-from .worker import Worker
+from ..protocol import errors
+from ..protocol.lines import ProtocolError
+from ..protocol.messages import (
+    Answer,
+    Broken,
+    Died,
+    Discard,
+    Done,
+    Execute,
+    Interrupt,
+    Output,
+    Ready,
+    Restart,
+    Upload,
+    decode,
+    encode,
+    opening,
+)
+from . import memory, phase
+from .host_end import HostEnd
+from .inbox import Inbox
+from .printed import Printed
+from .worker_process import SIGNALS_THAT_THE_RELAY_CATCHES, WorkerProcess
 
-_PIPE_SIZE = 16 * os.sysconf("SC_PAGESIZE")
-_BATCH_SECONDS = 0.05
+if TYPE_CHECKING:
+    from socket import socket
+
 _DONE = opening(Done)
+_FOR_THE_RELAY = tuple(map(opening, (Interrupt, Restart, Upload, Discard)))
+_REPEAT_SECONDS = 1
+_LOOK_AGAIN_SECONDS = 0.01
 
 
-def main(inbox: str, shut_sockets: bool) -> None:
-    if shut_sockets:
-        try:
-            from . import seccomp
-
-            seccomp.shut_sockets()
-        except (OSError, ImportError) as error:
-            sys.exit(f"Cannot turn the network off ({error}). Use another template or backend, or set network=True.")
-    worker_reads, to_worker = os.pipe()
-    from_worker, worker_writes = os.pipe()
-    printed, worker_prints = os.pipe()
-    pid = os.fork()
-    for fd in (worker_reads, worker_writes, worker_prints) if pid else (to_worker, from_worker, printed):
-        os.close(fd)
-    if pid == 0:
-        os.setpgid(0, 0)
-        Worker(inbox, worker_reads, worker_writes, worker_prints).serve()
-    try:
-        _Relay(pid, to_worker, from_worker, printed).serve(inbox)
-    except ProtocolError as error:
-        os.write(1, encode(Died(f"it broke the protocol with {error}", "")))
-    finally:
-        _signal_group(pid, signal.SIGKILL)
+def serve(directory: str, listener: "socket | None") -> NoReturn:
+    _Relay(directory, listener).serve()
     os._exit(0)
 
 
+class _Step:
+    """The step that the worker has been given, and how far the relay is with stopping it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.was_interrupted = False
+        self.interrupt_at = self.kill_at = math.inf
+
+
 class _Relay:
-    def __init__(self, pid: int, to_worker: int, from_worker: int, printed: int) -> None:
-        self._pid = pid
-        self._to_worker, self._from_worker, self._printed = to_worker, from_worker, printed
-        self._to_host = open(1, "wb")  # noqa: SIM115
-        self._host_lines, self._worker_lines = LineBuffer(MAX_LINE), LineBuffer(MAX_LINE)
-        self._unsent = bytearray()
-        self._output = Clip()
-        self._live: _LiveOutput | None = None
-        self._step: int | None = None
-        self._spoke_at = 0.0
+    def __init__(self, directory: str, listener: "socket | None") -> None:
+        self._inbox = Inbox(directory)
+        self._gauge = memory.Gauge()
+        self._printed = Printed()
+        self._step: _Step | None = None
+        self._pieces: list[str] = []  # those that were meant for the current worker
+        self._signalled, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in SIGNALS_THAT_THE_RELAY_CATCHES:  # so `pkill python` costs only a worker
+            signal.signal(number, lambda *_: None)
+        self._worker: WorkerProcess | None = None
+        self._start_worker()
+        limit = None if self._gauge.limit == math.inf else int(self._gauge.limit)
+        self._host = HostEnd(encode(Ready(os.urandom(8).hex(), directory, limit)), listener)
 
-    def serve(self, inbox: str) -> None:
-        child_ended, wake = os.pipe()
-        for fd in (wake, self._to_worker, self._from_worker, self._printed):
-            os.set_blocking(fd, False)
-        signal.set_wakeup_fd(wake)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        os.write(wake, b"\0")  # in case it ended before the handler was in place
-        self._send(b"\n" + encode(Ready(inbox)))  # a login script may have left half a line
-        sources = [0, self._printed, self._from_worker, child_ended]
-        while True:
-            readable, _, _ = select.select(sources, [self._to_worker] if self._unsent else [], [], self._speak_up())
-            for fd in readable:
-                data = _read(fd)
-                if fd == 0:
-                    if not data:
-                        return
-                    self._on_host_data(data)
-                elif fd == child_ended:
-                    if self._report_death():
-                        return
-                elif data == b"":
-                    sources.remove(fd)
-                elif data:
-                    (self._on_printed if fd == self._printed else self._on_worker_data)(data)
-            self._feed_worker()
+    def serve(self) -> None:
+        try:
+            while True:
+                timeout = min(self._do_what_is_due(), self._host.flush())
+                if self._host.is_gone_for_good:
+                    return
+                self._handle(self._wait(timeout))
+        finally:
+            if self._worker:
+                self._worker.kill("the host has gone")
 
-    def _feed_worker(self) -> None:
-        if self._unsent:
-            with contextlib.suppress(BlockingIOError, BrokenPipeError):
-                del self._unsent[: os.write(self._to_worker, self._unsent)]
+    def _wait(self, timeout: float) -> list[int]:
+        readers, writers = [self._signalled, *self._host.readers()], self._host.writers()
+        if worker := self._worker:
+            readers += worker.open_pipes - {worker.messages} if self._host.is_behind else worker.open_pipes
+            writers += worker.writers()
+        return select.select(readers, writers, [], max(timeout, 0))[0]
 
-    def _on_host_data(self, data: bytes) -> None:
-        self._unsent += data
-        self._feed_worker()  # first, so that it works while we read along
-        for line in self._host_lines.feed(data):
-            message, _ = decode(line)
-            if isinstance(message, Interrupt) and message.step == self._step:
-                _signal_group(self._pid, signal.SIGINT)
-            elif isinstance(message, Execute):
-                self._step, self._spoke_at = message.step, time.monotonic()
-                self._live = _LiveOutput() if message.stream else None
+    def _handle(self, readable: list[int]) -> None:
+        if self._signalled in readable:
+            os.read(self._signalled, 4096)
+            if self._worker and (cause := self._worker.cause_of_death()):
+                self._report_death(self._worker, cause)
+        if worker := self._worker:
+            if worker.printed in readable:
+                self._printed.write(worker.read_printed())
+            if worker.messages in readable:
+                self._pass_to_host(worker)
+            worker.flush()
+        for line in self._host.receive(readable):
+            if line.startswith(_FOR_THE_RELAY):
+                self._obey(line)
+            else:
+                self._pass_to_worker(line)
 
-    def _on_worker_data(self, data: bytes) -> None:
-        for line in self._worker_lines.feed(data):
-            self._send(self._with_output(line) if line.startswith(_DONE) else line + b"\n")
+    def _start_worker(self) -> None:
+        self._worker = WorkerProcess(self._inbox.directory, self._gauge)
+        self._memory = memory.Watch(self._gauge, self._worker.pid)
 
-    def _on_printed(self, data: bytes) -> None:
-        self._output.write(data)
-        if self._live:
-            self._live.batch.write(data)
+    def _obey(self, line: bytes) -> None:
+        message, body = decode(line)
+        match message:
+            case Interrupt() if self._step and self._step.number == message.step:
+                self._step.interrupt_at, self._step.kill_at = 0, time.monotonic() + message.grace
+            case Restart() if self._worker is None:
+                self._start_worker()
+            case Discard():
+                self._inbox.discard(message.pieces)
+            case Upload():
+                try:
+                    self._inbox.write(message.name, binascii.a2b_base64(memoryview(body)[1:-1]))
+                    self._host.send(encode(Answer(message.id, False, [])))
+                except OSError as error:
+                    self._host.send(encode(Answer(message.id, True, []), errors.dumps_os_error(error)))
 
-    def _with_output(self, line: bytes) -> bytes:
-        self._end_step()
-        if not self._output:
+    def _pass_to_worker(self, line: bytes) -> None:
+        if self._worker:
+            self._worker.send(line)  # first, so that it works while we read along
+        message, _ = decode(line)
+        pieces = message.pieces if isinstance(message, (Execute, Answer)) else []
+        if self._worker is None:
+            self._inbox.discard(pieces)
+            return
+        self._pieces += pieces
+        if isinstance(message, Execute):
+            self._step = _Step(message.step)
+            self._printed.begin_step(message.stream)
+            self._memory.begin_step()
+
+    def _pass_to_host(self, worker: WorkerProcess) -> None:
+        try:
+            for line in worker.read_messages():
+                self._host.send(self._completed(line, worker) if line.startswith(_DONE) else line + b"\n")
+        except ProtocolError as error:
+            self._host.send(encode(Broken(str(error))))
+
+    def _completed(self, line: bytes, worker: WorkerProcess) -> bytes:
+        """The worker's `Done`, with what only the relay knows."""
+        was_interrupted = self._end_step(worker)
+        worker.phase.set(phase.WAITING)
+        if not (self._printed or was_interrupted):
+            self._printed.end_step()
             return line + b"\n"
         done, body = decode(line)
         assert isinstance(done, Done)
-        if done.text:
-            self._output.end_line()
-            self._output.write(done.text.encode(errors="replace"))
-        return encode(done._replace(text=self._output.take().decode(errors="replace")), body)
+        return encode(done._replace(text=self._printed.end_step(done.text), interrupted=was_interrupted), body)
 
-    def _end_step(self) -> None:
-        # One read empties a pipe. More could go on for ever beside a thread that never stops printing.
-        self._on_printed(_read(self._printed) or b"")
-        if self._live and self._live.batch:
-            self._send(self._live.take())
-        self._step = self._live = None
+    def _end_step(self, worker: WorkerProcess) -> bool:
+        """Gives whether the step was interrupted."""
+        self._printed.write(worker.read_printed())
+        self._send_batch()
+        step, self._step = self._step, None
+        return step is not None and step.was_interrupted
 
-    def _report_death(self) -> bool:
-        pid, status = os.waitpid(self._pid, os.WNOHANG)
-        if pid:
-            self._on_worker_data(_read(self._from_worker) or b"")
-            code = os.waitstatus_to_exitcode(status)
-            names = {number.value: number.name for number in signal.Signals}
-            how = f"exit status {code}" if code >= 0 else f"killed by {names.get(-code, f'signal {-code}')}"
-            self._end_step()
-            self._send(encode(Died(how, self._output.take().decode(errors="replace"))))
-        return bool(pid)
+    def _send_batch(self) -> None:
+        if text := self._printed.take_batch():
+            self._host.send(encode(Output(text)))
 
-    def _speak_up(self) -> float | None:
-        """Send live output or a heartbeat if one is due, and say how long to wait for the next."""
-        if self._step is None:
-            return None
-        live = self._live if self._live and self._live.batch else None
-        wait = self._spoke_at + (_BATCH_SECONDS if live else HEARTBEAT_SECONDS) - time.monotonic()
-        if wait > 0:
-            return wait
-        self._send(live.take() if live else encode(Alive()))
-        return HEARTBEAT_SECONDS
+    def _report_death(self, worker: WorkerProcess, cause: str) -> None:
+        self._pass_to_host(worker)
+        self._end_step(worker)
+        self._host.send(encode(Died(cause, self._printed.end_step(), worker.phase.get() != phase.WAITING)))
+        worker.close()
+        self._inbox.discard(self._pieces)
+        self._worker, self._pieces = None, []
 
-    def _send(self, data: bytes) -> None:
-        self._to_host.write(data)
-        self._to_host.flush()
-        self._spoke_at = time.monotonic()
-
-
-class _LiveOutput:
-    """A step's output in batches. After the first MiB they shrink, so an endless print becomes a trickle."""
-
-    def __init__(self) -> None:
-        self.batch = Clip()
-        self._sent = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def take(self) -> bytes:
-        data = self.batch.take()
-        self._sent += len(data)
-        if self._sent > MAX_PRINTED:
-            self.batch = Clip(4 * KiB)
-        return encode(Output(self._decoder.decode(data)))
-
-
-def _read(fd: int) -> bytes | None:
-    try:
-        return os.read(fd, _PIPE_SIZE)
-    except BlockingIOError:
-        return None
-
-
-def _signal_group(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, number)
+    def _do_what_is_due(self) -> float:
+        """Gives the seconds until the next thing is."""
+        step, worker = self._step, self._worker
+        if step is None or worker is None:
+            return math.inf
+        now, is_running = time.monotonic(), worker.phase.get() == phase.RUNNING
+        with contextlib.suppress(ProcessLookupError):
+            if now >= step.kill_at:
+                worker.kill("it did not stop when asked, so it was killed")
+                step.kill_at = math.inf
+            elif now >= step.interrupt_at:
+                step.interrupt_at = now + (_REPEAT_SECONDS if is_running else _LOOK_AGAIN_SECONDS)
+                if is_running:
+                    step.was_interrupted = True
+                    worker.interrupt()
+            if self._memory.seconds_to_next_look() <= 0 and not self._memory.look(may_warn=is_running):
+                worker.kill("it ran out of memory")
+        if not self._host.is_behind and self._printed.seconds_to_next_batch() <= 0:
+            self._send_batch()
+        next_batch = math.inf if self._host.is_behind else self._printed.seconds_to_next_batch()
+        return min(step.interrupt_at - now, step.kill_at - now, self._memory.seconds_to_next_look(), next_batch)

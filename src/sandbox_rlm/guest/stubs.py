@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..protocol import errors, values
-from ..protocol.messages import NO_BODY, Call, Execute
-from ..protocol.refusal import TooLarge, Unsendable
+from ..protocol.messages import Call, Execute
+from ..protocol.refusal import Unsendable
+from . import origin
 from .inbox import Inbox
 from .link import Link
 
@@ -55,11 +56,11 @@ class Stubs:
         step = self._step
         if step is None or self._link.is_forked:
             raise RuntimeError("SUBMIT works only while a step runs, and not in a child process.")
+        if origin.current() not in (step.step, None):
+            raise RuntimeError("SUBMIT works only in this step's own code, not in a thread or task of an earlier one.")
         fields = _match_fields(["output"] if step.fields is None else step.fields, args, kwargs)
         try:
             submission = "submitted", "", values.dumps_all(fields.items())
-        except TooLarge as refusal:
-            submission = "fatal", f"SUBMIT failed: {refusal}", NO_BODY
         except Unsendable as refusal:
             raise TypeError(f"SUBMIT: {refusal}") from None
         with self._lock:
@@ -97,7 +98,9 @@ class Stubs:
 
 def _match_fields(fields: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     given = dict(zip(fields, args, strict=False))
-    problems = [f"got {len(args)} positional values for {len(fields)} fields"] * (len(args) > len(fields))
+    problems = []
+    if len(args) > len(fields):
+        problems.append(f"got {len(args)} positional values for {len(fields)} fields")
     problems += [f"got multiple values for {name!r}" for name in kwargs if name in given]
     problems += [f"got an unexpected field {name!r}" for name in kwargs if name not in fields]
     given |= kwargs

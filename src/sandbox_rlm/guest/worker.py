@@ -9,11 +9,13 @@ import types
 import warnings
 from typing import Any, NoReturn
 
-from ..protocol import values
+from ..protocol import errors, values
 from ..protocol.clip import Clip
 from ..protocol.messages import NO_BODY, Answer, Done, Execute, Request
 from ..protocol.refusal import Unsendable
+from . import memory, origin, phase
 from .cell import Cell
+from .checkpoint import Checkpoint
 from .files import Files
 from .imports import Importer, describe_guest
 from .inbox import Inbox
@@ -25,31 +27,34 @@ from .tracebacks import format_error
 
 Outcome = tuple[str, str, bytes]  # `Done.outcome`, `Done.text` and the body
 
+_OUT_OF_MEMORY = "Variables are kept. Free some with `del`, and work on smaller parts.\n"
+
 
 class Worker:
-    def __init__(self, directory: str, reads: int, writes: int, prints: int) -> None:
+    def __init__(
+        self, directory: str, gauge: memory.Gauge, shared_phase: phase.Phase, reads: int, writes: int, prints: int
+    ) -> None:
         self._stdio = Stdio(prints)
-        self._link = Link(reads, writes)
+        self._phase = shared_phase
         inbox = Inbox(directory)
+        self._link = Link(reads, writes, on_unclaimed=inbox.discard)
         self._inputs = Inputs(inbox)
         self._files = Files(inbox)
         self._stubs = Stubs(self._link, inbox)
         self._importer = Importer(self._link, inbox, self._stubs)
         self._namespace = _new_main_module()
-        self._interruptible = False
+        self._reserve = memory.Reserve(gauge)
+        self._is_in_model_code = False
+        self._link.listen(self._answer)
+        self._checkpoint = Checkpoint(directory, self._namespace, gauge)
+        origin.follow_threads()
+        memory.volunteer_for_oom_killer()
 
     def serve(self) -> NoReturn:
-        self._link.listen(self._answer)
         while True:
             with contextlib.suppress(Exception):  # such as MemoryError, which the next step will meet and report
                 self._tidy_up()
-            step, body = self._next_step()
-            outcome, text, body = self._run(step, body)
-            self._stdio.flush()
-            if self._link.is_forked:
-                os._exit(0)  # the child of an os.fork() ran on to the end of the step
-            outputs = self._files.outputs_if_changed() if step.watch_outputs else None
-            self._link.send(Done(step.step, outcome, _clipped(text), outputs), body)
+            self._serve_step(*self._next_step())
 
     def _next_step(self) -> tuple[Execute, bytes]:
         while True:
@@ -59,52 +64,88 @@ class Worker:
     def _tidy_up(self) -> None:
         """Whatever can be done while the model thinks."""
         self._stdio.restore()
-        signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(signal.SIGINT, self._on_signal)
+        signal.signal(memory.LOW_MEMORY, self._on_signal)
         self._importer.between_steps()
         self._inputs.prepare_next_step()
+        self._checkpoint.forget_all_but_the_last()
 
-    def _run(self, step: Execute, body: bytes) -> Outcome:
+    def _serve_step(self, step: Execute, body: bytes) -> None:
+        cell, (outcome, text, body) = self._run(step, body)
+        self._stdio.flush()
+        if self._link.is_forked:
+            os._exit(0)  # the child of an os.fork() ran on to the end of the step
+        outputs = self._files.outputs_if_changed() if step.watch_outputs else None
+        # A long save goes on while the model thinks. A short one comes first, which leaves no moment without it.
+        saves_first = self._checkpoint.is_quick
+        if step.checkpoint and saves_first:
+            self._checkpoint.save(step.step, cell)
+        self._link.send(Done(step.step, outcome, _clipped(text), outputs), body)
+        if step.checkpoint and not saves_first:
+            self._checkpoint.save(step.step, cell)
+
+    def _run(self, step: Execute, body: bytes) -> tuple[Cell | None, Outcome]:
+        self._checkpoint.expect_any_change()
         try:
             self._inputs.assign(self._namespace, step, body)
             self._stubs.begin_step(self._namespace, step)
         except Exception as error:
-            return "fatal", f"The guest could not take the step's inputs: {error!r}.", NO_BODY
+            return None, (
+                "not run",
+                f"The step did not run: the sandbox could not take its inputs ({error!r}).",
+                NO_BODY,
+            )
         try:
             cell = Cell(step.code, f"<step {step.step}>")
         except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
-            return self._stubs.end_step() or ("syntax", format_error(error.with_traceback(None)), NO_BODY)
+            return None, self._stubs.end_step() or ("syntax", format_error(error.with_traceback(None)), NO_BODY)
+        self._checkpoint.before_step(cell, provided={*step.inputs, *self._stubs.tools, "SUBMIT"})
+        try:
+            outcome = self._run_model_code(step, cell)
+        except BaseException as error:
+            self._is_in_model_code = False
+            advice = _OUT_OF_MEMORY if isinstance(error, MemoryError) else ""
+            outcome = "raised", format_error(error) + advice, NO_BODY
+        return cell, self._stubs.end_step() or outcome
+
+    def _run_model_code(self, step: Execute, cell: Cell) -> Outcome:
+        """This stays short: to handle an error far into a function, Python has to allocate an integer."""
         limit = sys.getrecursionlimit()
         try:
-            try:
-                self._interruptible = True
-                exec(step.prelude, self._namespace)
-                outcome = _present(cell.run(self._namespace), as_text=step.fields is not None)
-            finally:
-                self._interruptible = False
-                sys.setrecursionlimit(max(limit, sys.getrecursionlimit()))
-        except BaseException as error:
-            self._interruptible = False
-            outcome = "raised", format_error(error), NO_BODY
-        return self._stubs.end_step() or outcome
+            self._is_in_model_code = True
+            return self._evaluate(step, cell)
+        finally:
+            self._is_in_model_code = False
+            self._reserve.release()
+            if not self._link.is_forked:
+                self._phase.set(phase.FINISHING)
+            sys.setrecursionlimit(max(limit, sys.getrecursionlimit()))
 
-    def _on_interrupt(self, *_: object) -> None:
-        # One that comes too early is not lost: the host repeats it until the step ends.
-        if self._interruptible:
-            raise KeyboardInterrupt
+    def _evaluate(self, step: Execute, cell: Cell) -> Outcome:
+        origin.begin_step(step.step)
+        self._phase.set(phase.RUNNING)
+        if step.restore is not None:
+            return "value", "", values.dumps(self._checkpoint.restore(step.restore, step.restore_imports))
+        self._reserve.hold()
+        exec(step.prelude, self._namespace)
+        return _present(cell.run(self._namespace), as_text=step.fields is not None)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if self._is_in_model_code:
+            raise KeyboardInterrupt if number == signal.SIGINT else MemoryError("the sandbox is almost out of memory")
 
     def _answer(self, request: Request, body: bytes) -> None:
-        jobs: dict[str, Any] = {
+        operations: dict[str, Any] = {
+            "ping": lambda: None,
             "describe": describe_guest,
             "install": self._importer.install,
             "unpack": self._files.unpack,
             "read": self._files.read,
         }
         try:
-            failed, result = False, values.dumps(jobs[request.job](*values.loads(body)))
+            failed, result = False, values.dumps(operations[request.operation](*values.loads(body)))
         except Exception as error:
-            number = getattr(error, "errno", None)
-            reason = str(error).removeprefix(f"[Errno {number}] ") if number else repr(error)
-            failed, result = True, values.dumps([number, reason])
+            failed, result = True, errors.dumps_os_error(error)
         self._link.send(Answer(request.id, failed, []), result)
 
 

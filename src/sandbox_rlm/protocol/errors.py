@@ -1,4 +1,4 @@
-"""A host exception, in a form that the guest can catch by its nearest built-in class."""
+"""Exceptions as they cross: a tool's, which the guest can catch by its nearest built-in class, and a request's."""
 
 import builtins
 import contextlib
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import values
+from .lines import ProtocolError
 from .refusal import Unsendable
 
 
@@ -31,3 +32,18 @@ def rebuild(name: str, base: str, message: str, args: list[Any] | None) -> Excep
             return kind(*args)
     kind = type(name, (kind,), {"__module__": "builtins", "__init__": Exception.__init__, "__str__": lambda _: message})
     return kind(message)
+
+
+def dumps_os_error(error: Exception) -> bytes:
+    """Most requests are about files, so whatever goes wrong with one reaches the host as an `OSError`."""
+    number = getattr(error, "errno", None)
+    return values.dumps([number, str(error).removeprefix(f"[Errno {number}] ") if number else repr(error)])
+
+
+def loads_os_error(body: bytes) -> OSError:
+    match values.loads(body):
+        case [int(number), str(reason)]:
+            return OSError(number, reason)
+        case [None, str(reason)]:
+            return OSError(reason)
+    raise ProtocolError("a malformed error")

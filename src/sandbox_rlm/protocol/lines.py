@@ -6,6 +6,9 @@ from .limits import MiB
 class ProtocolError(Exception):
     """The other side sent something that it never should."""
 
+    def explanation(self) -> str:
+        return f"The guest broke the protocol: it sent {self}."
+
 
 class LineBuffer:
     """Takes chunks that were cut anywhere and gives whole lines. No byte is scanned twice."""

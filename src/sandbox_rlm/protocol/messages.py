@@ -13,6 +13,9 @@ from .lines import ProtocolError
 NO_BODY = b"null"
 
 
+# From the host to the worker.
+
+
 class Execute(NamedTuple):
     """Run a step. Body: the values of `changed`, unless they were uploaded as `pieces`."""
 
@@ -26,29 +29,55 @@ class Execute(NamedTuple):
     pieces: list[str]
     stream: bool
     watch_outputs: bool
+    checkpoint: bool  # whether to save the variables afterwards
+    restore: int | None  # in place of code: bring back the variables as they were after this step
+    restore_imports: bool
+
+
+class Request(NamedTuple):
+    """Something to do that is not a step. It is sent again if the worker dies. Body: its arguments."""
+
+    id: int
+    operation: str
+
+
+# From the host to the relay.
 
 
 class Interrupt(NamedTuple):
     step: int
+    grace: int  # seconds after which a worker that has not stopped is killed
 
 
-class Request(NamedTuple):
-    """A job for the worker that is not a step. Body: its arguments."""
+class Restart(NamedTuple):
+    """The host has seen `Died`. What it sent before this was for the dead worker, and what follows is for a new one."""
+
+
+class Upload(NamedTuple):
+    """Write a piece, for a backend that has no uploads of its own. Body: its bytes, as a base64 string."""
 
     id: int
-    job: str
+    name: str
+
+
+class Discard(NamedTuple):
+    """Delete pieces that nothing will read."""
+
+    pieces: list[str]
+
+
+# In both directions.
 
 
 class Answer(NamedTuple):
-    """To a `Request`, `Call` or `Need`. Body: the result or the error, unless it was uploaded as `pieces`."""
+    """To a `Request`, `Upload`, `Call` or `Need`. Body: the result or the error, unless it was uploaded as `pieces`."""
 
     id: int
     failed: bool
     pieces: list[str]
 
 
-class Ready(NamedTuple):
-    inbox: str  # the directory for uploads
+# From the worker to the host.
 
 
 class Call(NamedTuple):
@@ -70,31 +99,49 @@ class Resume(NamedTuple):
     """The import that sent `Need` has what it needs, or has given up. The step's clock runs again."""
 
 
+class Done(NamedTuple):
+    """A step's end. Body: the last expression for "value", the fields in order for "submitted"."""
+
+    step: int
+    outcome: str  # printed, value, submitted, raised, syntax, or "not run" if the inputs could not be taken
+    text: str
+    outputs: dict[str, list[int]] | None  # size and version of each file in outputs/; None: as before
+    interrupted: bool = False  # the relay signalled the code while it ran
+
+
+# From the relay to the host.
+
+
+class Ready(NamedTuple):
+    """The first line on each connection, and the only one that is not in a frame."""
+
+    relay: str  # differs if the relay was killed, and this is a new one
+    inbox: str  # the directory for uploads
+    memory: int | None  # the most bytes that the guest can use
+
+
 class Output(NamedTuple):
     """Text that the running step has just printed."""
 
     text: str
 
 
-class Alive(NamedTuple):
-    """The running step has nothing to say yet."""
-
-
-class Done(NamedTuple):
-    """A step's end. Body: the last expression for "value", the fields in order for "submitted"."""
-
-    step: int
-    outcome: str  # printed, value, submitted, raised, syntax or fatal
-    text: str
-    outputs: dict[str, list[int]] | None  # size and version of each file in outputs/; None: as before
-
-
 class Died(NamedTuple):
     how: str
-    text: str
+    text: str  # what was printed and not yet reported
+    was_running: bool  # whether a step's code had begun
 
 
-Message = Execute | Interrupt | Request | Answer | Ready | Call | Need | Resume | Output | Alive | Done | Died
+class Broken(NamedTuple):
+    """The worker sent something that cannot even be passed on."""
+
+    what: str
+
+
+Message = (
+    Execute | Request | Interrupt | Restart | Upload | Discard | Answer
+    | Call | Need | Resume | Done | Ready | Output | Died | Broken
+)  # fmt: skip
 
 
 def encode(message: Message, body: bytes = NO_BODY) -> bytes:

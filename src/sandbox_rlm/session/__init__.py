@@ -1,7 +1,7 @@
-"""Steps on a machine: their deadlines, the tools that they call, the sandboxes that they nest and their live output."""
+"""What lasts across steps: the sandbox, its workers, the tools that they call and the sandboxes that they nest."""
 
-from .session import Job, Report, Session
-from .step import Step
+from .session import Session
+from .step import Result, Step, StepFailed, StopRequest
 from .tools import ToolAborted, run_tool
 
-__all__ = ["Job", "Report", "Session", "Step", "ToolAborted", "run_tool"]
+__all__ = ["Result", "Session", "Step", "StepFailed", "StopRequest", "ToolAborted", "run_tool"]

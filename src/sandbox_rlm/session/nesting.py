@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable
 
-from ..connection import Ended
+from ..lifecycle import Ended
 
 MAX_NESTED = 8
 NESTED_QUOTA_SECONDS = 30

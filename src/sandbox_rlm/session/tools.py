@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import threading
 import time
@@ -10,18 +11,19 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from .. import dspy_internals, keys, values
-from ..connection import Connection, Ended, broken_protocol
+from ..connection import Connection
 from ..dspy_internals import Tool
+from ..lifecycle import Ended
 from ..protocol import errors
 from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
 from ..protocol.lines import ProtocolError
-from ..protocol.messages import Answer, Call, encode
+from ..protocol.messages import Answer, Call, Need, encode
 from ..protocol.values import loads
 from ..transfer import uploads
+from ..transfer.packages import Packages
 from . import signatures
 from .nesting import SessionTree
-
-Invoke = Callable[[str, list[Any], dict[str, Any]], Any]
+from .step import Step
 
 # The worker holds calls back well before these, so only a forged flood reaches them.
 _MAX_UNANSWERED = 8 * MAX_CALLS_AT_ONCE
@@ -45,79 +47,114 @@ def run_tool(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return asyncio.run(wait_for(result)) if inspect.isawaitable(result) else result
 
 
+class _Calls:
+    """The calls of one worker, since the last time that a step of its was stopped."""
+
+    def __init__(self) -> None:
+        self.slots = threading.Semaphore(MAX_CALLS_AT_ONCE)
+        self.unanswered: list[int] = []  # their sizes
+
+
 class ToolServer:
-    def __init__(self, machine: Connection, nest: SessionTree) -> None:
-        self._machine = machine
-        self._channel = machine.channel
-        self._nest = nest
-        self._slots = threading.Semaphore(MAX_CALLS_AT_ONCE)
-        self._unanswered: dict[threading.Thread, int] = {}
-        self._nesting: set[threading.Thread] = set()
+    """It belongs to the loop's thread, except where a method says otherwise."""
+
+    def __init__(self, connection: Connection, packages: Packages, tree: SessionTree) -> None:
+        self._connection, self._packages, self._tree = connection, packages, tree
+        self._worker = 1
+        self._calls = _Calls()
+        self._waiting_on_nested: set[threading.Thread] = set()
         self._parent_lock = threading.Lock()
 
-    def serve_call(self, call: Call, body: bytes, tools: Mapping[str, Tool], invoke: Invoke) -> None:
-        def work() -> Any:
-            if call.tool not in tools:
-                raise NameError(f"There is no tool named {call.tool[:80]!r} in this step.")
-            if dspy_internals.may_start_sandboxes(call.tool):
-                self._nest.adopt_from_this_context()
-            if dspy_internals.waits_on_nested_sandbox(call.tool):
-                self._nesting.add(threading.current_thread())
-            tool, arguments = tools[call.tool], _arguments(call, body)
-            with self._parent_lock if dspy_internals.calls_parent_sandbox(tool) else contextlib.nullcontext():
-                self._channel.raise_if_ended()
-                result = invoke(call.tool, *arguments)
-            if dspy_internals.reports_errors_as_text(tool):
-                known = list(dspy_internals.model_keys(tools))
-                result = [keys.redact(text, known) if text.startswith("[ERROR]") else text for text in result]
-            return result
+    def serve_call(self, call: Call, body: bytes, step: Step, context: contextvars.Context) -> None:
+        self._serve(
+            call.id, len(body), f"{call.tool[:80]}(): the result", lambda: self._call(call, body, step), step, context
+        )
 
-        self.serve(call.id, len(body), f"{call.tool[:80]}(): the result", work, tools)
+    def serve_need(self, need: Need, body: bytes, step: Step, context: contextvars.Context) -> None:
+        ship = functools.partial(self._packages.layers_for_import, need.module, body, self._connection.deadline())
+        self._serve(need.id, len(body), "the list of packages", ship, step, context)
 
-    def serve(self, id: int, size: int, name: str, work: Callable[[], Any], tools: Mapping[str, Tool]) -> None:
-        sizes = list(self._unanswered.values())
-        if len(sizes) >= _MAX_UNANSWERED or sum(sizes) + size > _MAX_UNANSWERED_BYTES:
-            raise ProtocolError("a flood of calls")
-        context = contextvars.copy_context()
-        thread = threading.Thread(target=context.run, args=(self._answer, id, name, work, tools, self._slots))
-        thread.daemon = True  # a stuck tool must not keep the process from exiting
-        self._unanswered[thread] = size
-        thread.start()
-
-    def abandon(self) -> None:
+    def leave_calls_behind(self) -> None:
         """Python cannot stop a running tool. Those of a stopped step run on, without taking slots from later ones."""
-        self._slots, self._unanswered = threading.Semaphore(MAX_CALLS_AT_ONCE), {}
-        self._nest.close_children()
-        until, waiting, self._nesting = time.monotonic() + _NESTED_PATIENCE, self._nesting, set()
-        for thread in list(waiting):
+        self._calls = _Calls()
+
+    def forget_worker(self) -> None:
+        """The next worker numbers its calls afresh, and must not get this one's answers."""
+        self._worker += 1
+        self.leave_calls_behind()
+
+    def close_nested_sandboxes(self) -> None:
+        """This blocks, so it is for any thread but the loop's."""
+        self._tree.close_children()
+        until = time.monotonic() + _NESTED_PATIENCE
+        for thread in list(self._waiting_on_nested):
             while thread.is_alive() and time.monotonic() < until:
                 thread.join(0.1)
-                self._nest.close_children()  # it may have been about to start one
+                self._tree.close_children()  # it may have been about to start one
 
-    def _answer(
-        self, id: int, name: str, work: Callable[[], Any], tools: Mapping[str, Tool], slots: threading.Semaphore
+    def _serve(
+        self, id: int, size: int, name: str, work: Callable[[], Any], step: Step, context: contextvars.Context
     ) -> None:
-        thread = threading.current_thread()
+        calls, worker = self._calls, self._worker
+        if len(calls.unanswered) >= _MAX_UNANSWERED or sum(calls.unanswered) + size > _MAX_UNANSWERED_BYTES:
+            raise ProtocolError("a flood of calls")
+
+        def on_tool_thread() -> None:
+            try:
+                with calls.slots:
+                    failed, body, pieces = self._result_of(work, name, step.tools)
+                self._connection.call(send, Answer(id, failed, pieces), body)
+            except Exception as error:
+                self._connection.fail(error)
+            except BaseException as error:
+                if calls is self._calls:
+                    self._connection.end(ToolAborted(error))
+
+        def send(answer: Answer, body: bytes) -> None:
+            calls.unanswered.remove(size)
+            if worker == self._worker:
+                self._connection.send(encode(answer, body))
+            else:
+                self._connection.discard(answer.pieces)
+
+        calls.unanswered.append(size)
+        # A daemon, since a stuck tool must not keep the process from exiting.
+        threading.Thread(target=context.copy().run, args=(on_tool_thread,), daemon=True).start()
+
+    # These run on a tool's thread.
+
+    def _result_of(
+        self, work: Callable[[], Any], name: str, tools: Mapping[str, Tool]
+    ) -> tuple[bool, bytes, list[str]]:
         try:
-            with slots:
-                try:
-                    failed, body = False, values.dumps(work(), name)
-                except (Ended, ProtocolError):
-                    raise
-                except Exception as error:
-                    failed, body = True, _encode_error(error, tools)
-                body, pieces = uploads.wrap([body], self._machine)
-            self._channel.send(encode(Answer(id, failed, pieces), body))
-        except ProtocolError as error:
-            self._channel.end(broken_protocol(error))
-        except Ended as reason:
-            self._channel.end(reason)
-        except BaseException as error:
-            if thread in self._unanswered:
-                self._channel.end(ToolAborted(error))
-        finally:
-            self._unanswered.pop(thread, None)
-            self._nesting.discard(thread)
+            failed, body = False, values.dumps(work(), name)
+        except (Ended, ProtocolError):
+            raise
+        except Exception as error:
+            failed, body = True, _encode_error(error, tools)
+        try:
+            return failed, *uploads.wrap([body], self._connection)
+        except OSError as error:
+            return True, _encode_error(OSError(error.errno, f"{name} could not be sent. {error.strerror}"), tools), []
+
+    def _call(self, call: Call, body: bytes, step: Step) -> Any:
+        if call.tool not in step.tools:
+            raise NameError(f"There is no tool named {call.tool[:80]!r} in this step.")
+        if dspy_internals.may_start_sandboxes(call.tool):
+            self._tree.adopt_from_this_context()
+        tool, arguments = step.tools[call.tool], _arguments(call, body)
+        with contextlib.ExitStack() as stack:
+            if dspy_internals.waits_on_nested_sandbox(call.tool):
+                self._waiting_on_nested.add(threading.current_thread())
+                stack.callback(self._waiting_on_nested.discard, threading.current_thread())
+            if dspy_internals.calls_parent_sandbox(tool):
+                stack.enter_context(self._parent_lock)
+            self._connection.raise_if_ended()
+            result = step.invoke(call.tool, *arguments)
+        if dspy_internals.reports_errors_as_text(tool):
+            known = list(dspy_internals.model_keys(step.tools))
+            result = [keys.redact(text, known) if text.startswith("[ERROR]") else text for text in result]
+        return result
 
 
 def _arguments(call: Call, body: bytes) -> tuple[list[Any], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Sends bulk data around the channel: as uploaded pieces, so that neither side holds more than a few at a time."""
+"""Sends bulk data as uploaded pieces, so that neither side holds more than a few at a time."""
 
 import collections
 import time
@@ -6,7 +6,8 @@ import uuid
 import zlib
 from collections.abc import Sequence
 
-from ..connection import Connection, Pending
+from ..connection import Connection
+from ..lifecycle import Pending
 from ..log import logger
 from ..protocol.limits import KiB, MiB
 from ..protocol.messages import NO_BODY
@@ -28,7 +29,10 @@ def wrap(chunks: Sequence[bytes], connection: Connection) -> tuple[bytes, list[s
 
 
 class ChunkedUpload:
-    """A file to write to. Compression runs on the writer's thread while earlier pieces are on their way."""
+    """A file to write to. Compression runs on the writer's thread while earlier pieces are on their way.
+
+    It raises `OSError` if the guest's disk is full.
+    """
 
     def __init__(self, connection: Connection, what: str, until: float) -> None:
         self._connection = connection
@@ -37,7 +41,7 @@ class ChunkedUpload:
         self._buffer = bytearray()
         self._written = 0
         self._names: list[str] = []
-        self._uploads: collections.deque[Pending[None]] = collections.deque()
+        self._uploads: collections.deque[Pending[bytes | OSError]] = collections.deque()
         self._speak_at = time.monotonic() + _QUIET_SECONDS
 
     def tell(self) -> int:
@@ -59,10 +63,17 @@ class ChunkedUpload:
         self._wait_until_only(0)
         return self._names
 
+    def abandon(self) -> None:
+        """Delete from the guest's disk what has been sent."""
+        while self._uploads:
+            self._connection.finishes_by(self._uploads.popleft(), self._until)
+        self._connection.discard(self._names)
+
     def _send(self) -> None:
         name, data, self._buffer = uuid.uuid4().hex, bytes(self._buffer), bytearray()
-        assert self._connection.sandbox
-        if not self._connection.sandbox.is_local and _compression_pays(data):
+        sandbox = self._connection.sandbox
+        assert sandbox
+        if not (sandbox.is_local or getattr(sandbox, "is_nearby", False)) and _compression_pays(data):
             name, data = f"{name}.z", zlib.compress(data, 3)
         self._wait_until_only(_UPLOADS_AT_ONCE - 1)
         self._uploads.append(self._connection.upload(name, data, self._until))
@@ -74,7 +85,10 @@ class ChunkedUpload:
             if time.monotonic() >= self._speak_at:
                 logger.warning("Uploading %s to the sandbox: %.1f MiB so far", self._what, self._written / MiB)
                 self._speak_at = time.monotonic() + 5 * _QUIET_SECONDS
-            self._connection.wait(self._uploads.popleft(), self._until, f"upload {self._what}")
+            reply = self._connection.wait(self._uploads.popleft(), self._until, f"upload {self._what}")
+            if isinstance(reply, OSError):
+                self.abandon()
+                raise reply
 
 
 def _compression_pays(data: bytes) -> bool:

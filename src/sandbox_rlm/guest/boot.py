@@ -1,0 +1,63 @@
+"""The first code that the loader runs. It makes the guest's modules importable from memory, and starts the relay."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
+
+_PACKAGE = "_sandbox_rlm"  # not our own name, which the guest may have installed
+
+
+def main(modules: dict[str, str | CodeType], name: str, shut_sockets: bool, attempt: int | None) -> None:
+    sys.meta_path.append(_MemoryImporter({"__init__.py": "", **modules}))
+    directory = _make_directory(name)
+    if shut_sockets:
+        try:
+            _load("seccomp").shut_sockets()
+        except (OSError, ImportError) as error:
+            sys.exit(f"Cannot turn the network off ({error}). Use another template or backend, or set network=True.")
+    if attempt is None:
+        _load("relay").serve(directory, listener=None)
+    else:
+        _load("bridge").attach(directory, attempt)
+
+
+def _load(module: str) -> ModuleType:
+    __import__(name := f"{_PACKAGE}.guest.{module}")
+    return sys.modules[name]
+
+
+def _make_directory(name: str) -> str:
+    places = [os.environ.get("TMPDIR"), "/var/tmp", os.environ.get("HOME"), "/tmp", "/dev/shm"]  # disks before memory
+    failures = []
+    for place in filter(None, places):
+        directory = os.path.abspath(os.path.join(place, name))
+        try:
+            os.makedirs(directory, exist_ok=True)
+        except OSError as error:
+            failures.append(f"{place}: {error.strerror}")
+        else:
+            return directory
+    sys.exit(f"The guest has nowhere to write ({'; '.join(failures)}). Set TMPDIR in env to a writable directory.")
+
+
+class _MemoryImporter:
+    def __init__(self, modules: dict[str, str | CodeType]) -> None:
+        self._modules = modules
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        top, *parts = name.split(".")
+        if top == _PACKAGE:
+            for file, is_package in (("/".join(parts) + ".py", False), ("/".join([*parts, "__init__.py"]), True)):
+                if file in self._modules:
+                    return ModuleSpec(name, self, loader_state=file, is_package=is_package)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        module.__file__ = f"sandbox_rlm/{module.__spec__.loader_state}"
+        code = self._modules[module.__spec__.loader_state]
+        exec(compile(code, module.__file__, "exec") if isinstance(code, str) else code, vars(module))

@@ -1,0 +1,127 @@
+"""Turns running out of memory into a `MemoryError` that can be handled.
+
+Theory of operation. On most machines nothing refuses an allocation: the kernel kills a process once it is too late.
+So the relay watches how much room is left while a step runs, and has the worker raise `MemoryError` a little before the
+end. Where allocations are refused, Python may be unable to build even the error's traceback. So the worker holds a
+reserve while model code runs, and lets go of it first.
+"""
+
+import contextlib
+import math
+import mmap
+import os
+import resource
+import signal
+import time
+
+from ..protocol.limits import MiB
+
+LOW_MEMORY = signal.SIGUSR2
+_MARGIN = 64 * MiB
+_NO_ROOM = 4 * MiB
+_FASTEST_GROWTH = 4096 * MiB  # a second
+_RESERVE = 32 * MiB
+# For each version of cgroups: its controller's name, where it is mounted, its limit and what cannot be reclaimed.
+_CGROUPS = (
+    ("", "/sys/fs/cgroup", "memory.max", ("anon", "shmem")),
+    ("memory", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+)
+
+
+class Gauge:
+    """Reads whichever limits this guest can see: the machine's, its cgroups' and a process's own."""
+
+    def __init__(self) -> None:
+        machine = 1024 * _numbers("/proc/meminfo").get("MemTotal:", math.inf)
+        soft_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+        self._per_process = math.inf if soft_limit == resource.RLIM_INFINITY else soft_limit
+        self._cgroups = [cgroup for cgroup in _limited_cgroups() if cgroup[0] < machine]
+        self.limit = min(machine, self._per_process, *(limit for limit, _, _ in self._cgroups))
+
+    def room(self, pid: int) -> float:
+        rooms = [1024 * _numbers("/proc/meminfo").get("MemAvailable:", math.inf)]
+        for limit, statistics, held in self._cgroups:
+            numbers = _numbers(statistics)
+            rooms.append(limit - sum(numbers.get(name, 0) for name in held))
+        if self._per_process < math.inf:
+            rooms.append(self._per_process - 1024 * _numbers(f"/proc/{pid}/status").get("VmData:", 0))
+        return min(rooms)
+
+
+class Watch:
+    """The relay's part, for one worker."""
+
+    def __init__(self, gauge: Gauge, pid: int) -> None:
+        self._gauge, self._pid = gauge, pid
+        self._warn_below = self._margin = min(_MARGIN, gauge.limit / 8)
+        self._look_at = 0.0
+        self._full_since: float | None = None
+
+    def begin_step(self) -> None:
+        self._look_at, self._full_since = time.monotonic() + 0.01, None
+
+    def seconds_to_next_look(self) -> float:
+        return self._look_at - time.monotonic()
+
+    def look(self, may_warn: bool) -> bool:
+        """Warn the worker if it is due. False if it has had no room for a second, and so is not going to recover."""
+        now, room = time.monotonic(), self._gauge.room(self._pid)
+        self._look_at = now + min(max(room / _FASTEST_GROWTH, 0.01), 1)
+        if room >= 2 * self._margin:
+            self._warn_below = self._margin
+        elif room < self._warn_below and may_warn:
+            os.kill(self._pid, LOW_MEMORY)
+            self._warn_below = room / 2  # the variables are kept, and the next step needs room to delete them
+        self._full_since = (self._full_since or now) if room < _NO_ROOM else None
+        return self._full_since is None or now < self._full_since + 1
+
+
+class Reserve:
+    """The worker's part. The pages are never touched, so they count only against a limit that refuses."""
+
+    def __init__(self, gauge: Gauge) -> None:
+        self._size = int(min(_RESERVE, gauge.limit / 8))
+        self._pages: mmap.mmap | None = None
+
+    def hold(self) -> None:
+        """As much as leaves a step as much again."""
+        size = self._size
+        while self._pages is None and size >= MiB:
+            with contextlib.suppress(OSError, MemoryError), mmap.mmap(-1, size, mmap.MAP_PRIVATE):
+                self._pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            size //= 2
+
+    def release(self) -> None:
+        self._pages = None  # closing it by a call could itself need memory
+
+
+def volunteer_for_oom_killer() -> None:
+    """So that the kernel takes the worker, which can be replaced, before the relay."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"1000")
+
+
+def _limited_cgroups() -> list[tuple[int, str, tuple[str, ...]]]:
+    """This process's cgroup and those above it: each one's limit, its file of statistics, and which of them count."""
+    paths = dict(line.split(":", 2)[1:] for line in _text("/proc/self/cgroup").splitlines())
+    found = []
+    for controller, top, limit_file, held in _CGROUPS:
+        parts = paths.get(controller, "").rstrip("/").split("/")
+        for depth in range(1, len(parts) + 1):
+            directory = top + "/".join(parts[:depth])
+            if (limit := _text(f"{directory}/{limit_file}").strip()).isdigit():
+                found.append((int(limit), f"{directory}/memory.stat", held))
+    return found  # type: ignore[return-value]
+
+
+def _numbers(path: str) -> dict[str, float]:
+    rows = map(str.split, _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().decode(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,55 @@
+"""Pickles plain values, up to a size. Such a pickle is only ever loaded by the next worker of the same sandbox."""
+
+import _pickle  # the `pickle` module would add a few milliseconds to every start
+from collections.abc import Callable
+from typing import Any
+
+# What these packages define is data, which means the same in another process.
+_PLAIN = frozenset({
+    "builtins", "array", "collections", "copyreg", "datetime", "decimal", "fractions", "pathlib", "re", "uuid",
+    "zoneinfo", "dateutil", "numpy", "pandas", "pyarrow", "pytz",
+})  # fmt: skip
+
+
+class TooLarge(Exception):
+    pass
+
+
+def looks_plain(value: object) -> bool:
+    """Without a look at what it holds."""
+    return _is_plain(type(value)) and not callable(value)
+
+
+def dump(value: object, write: Callable[[bytes], object], limit: float) -> int:
+    """Gives the size. Raises `TooLarge` soon after `limit`, and some other exception for a part that is not plain."""
+    sink = _Sink(write, limit)
+    _Pickler(sink, 5).dump(value)
+    return sink.size
+
+
+load = _pickle.load
+
+
+def _is_plain(definition: Any) -> bool:
+    module = getattr(definition, "__module__", None) or getattr(definition, "__self__", definition).__module__
+    return module.partition(".")[0] in _PLAIN
+
+
+class _Sink:
+    def __init__(self, write: Callable[[bytes], object], limit: float) -> None:
+        self.size = 0
+        self._write, self._limit = write, limit
+
+    def write(self, data: bytes) -> None:
+        self.size += memoryview(data).nbytes
+        if self.size > self._limit:
+            raise TooLarge
+        self._write(data if isinstance(data, bytes) else data.raw() if hasattr(data, "raw") else data)
+
+
+class _Pickler(_pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Called for everything but strings, numbers and the built-in containers."""
+        if not _is_plain(value if callable(value) else type(value)):
+            raise TypeError(f"{type(value).__name__} is not plain")
+        return NotImplemented

@@ -1,0 +1,119 @@
+"""One worker as the relay sees it: a forked child in a process group of its own, and its pipes."""
+
+import contextlib
+import itertools
+import os
+import signal
+from typing import NoReturn
+
+from ..protocol.limits import MAX_LINE
+from ..protocol.lines import LineBuffer
+from .memory import Gauge
+from .phase import Phase
+from .worker import Worker
+
+SIGNALS_THAT_THE_RELAY_CATCHES = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_HIGHEST_DESCRIPTOR = 1024  # `select` takes none above it
+_PIPE_SIZE = 16 * os.sysconf("SC_PAGESIZE")
+
+
+class WorkerProcess:
+    def __init__(self, directory: str, gauge: Gauge) -> None:
+        self.phase = Phase()
+        self._why_killed: str | None = None
+        self._lines = LineBuffer(MAX_LINE)
+        self._unwritten = bytearray()
+        reads, self._to_worker = os.pipe()
+        self.messages, writes = os.pipe()
+        self.printed, prints = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            self._become_worker(directory, gauge, reads, writes, prints)
+        with contextlib.suppress(OSError):  # the child does this too; either may come first
+            os.setpgid(self.pid, self.pid)
+        for theirs in (reads, writes, prints):
+            os.close(theirs)
+        for ours in (self._to_worker, self.messages, self.printed):
+            os.set_blocking(ours, False)
+        self.open_pipes = {self.messages, self.printed}
+
+    def writers(self) -> list[int]:
+        return [self._to_worker] if self._unwritten else []
+
+    def send(self, line: bytes) -> None:
+        self._unwritten += line + b"\n"
+        self.flush()
+
+    def flush(self) -> None:
+        if self._unwritten:
+            try:
+                del self._unwritten[: os.write(self._to_worker, self._unwritten)]
+            except BlockingIOError:
+                pass
+            except BrokenPipeError:
+                self._unwritten.clear()
+
+    def read_messages(self) -> list[bytes]:
+        return self._lines.feed(self._read(self.messages))
+
+    def read_printed(self) -> bytes:
+        """One read empties a pipe. More could go on for ever beside a thread that never stops printing."""
+        return self._read(self.printed)
+
+    def interrupt(self) -> None:
+        self._signal_group(signal.SIGINT)
+
+    def kill(self, why: str) -> None:
+        self._why_killed = self._why_killed or why
+        self._signal_group(signal.SIGKILL)
+        os.kill(self.pid, signal.SIGKILL)  # it may have left its group
+
+    def cause_of_death(self) -> str | None:
+        """None while it lives."""
+        pid, status = os.waitpid(self.pid, os.WNOHANG)
+        if not pid:
+            return None
+        self._signal_group(signal.SIGKILL)  # its children hold memory, and have nobody to answer to
+        code = os.waitstatus_to_exitcode(status)
+        if self._why_killed:
+            return self._why_killed
+        if code >= 0:
+            return f"exit status {code}"
+        names = {number.value: number.name for number in signal.Signals}
+        likely = {
+            signal.SIGKILL: ", most likely because it ran out of memory",
+            signal.SIGSEGV: ", from very deep recursion or a fault in compiled code",
+        }
+        return f"killed by {names.get(-code, f'signal {-code}')}{likely.get(-code, '')}"  # type: ignore[call-overload]
+
+    def close(self) -> None:
+        for fd in (self._to_worker, self.messages, self.printed):
+            os.close(fd)
+
+    def _read(self, pipe: int) -> bytes:
+        try:
+            data = os.read(pipe, _PIPE_SIZE)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self.open_pipes.discard(pipe)
+        return data
+
+    def _signal_group(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    def _become_worker(self, directory: str, gauge: Gauge, *pipes: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            for number in SIGNALS_THAT_THE_RELAY_CATCHES:
+                signal.signal(number, signal.SIG_DFL)
+            # It must not hold the provider's pipes, which would hide the end of a connection.
+            for below, above in itertools.pairwise([2, *sorted(pipes), _HIGHEST_DESCRIPTOR]):
+                os.closerange(below + 1, above)
+            Worker(directory, gauge, self.phase, *pipes).serve()
+        except BaseException as error:
+            os.write(2, f"{error!r}\n".encode())
+        finally:
+            os._exit(1)

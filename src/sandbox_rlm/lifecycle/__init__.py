@@ -1,0 +1,19 @@
+"""One sandbox's life on the host: its private loop, the retries that get it, its lease and its deletion."""
+
+from .errors import ConnectionLost, Ended, Expired
+from .loop import LoopThread, Pending, until_one_ends
+from .manager import OURS, SESSION_TAG, SandboxManager
+from .retry import retrying
+
+__all__ = [
+    "OURS",
+    "SESSION_TAG",
+    "ConnectionLost",
+    "Ended",
+    "Expired",
+    "LoopThread",
+    "Pending",
+    "SandboxManager",
+    "retrying",
+    "until_one_ends",
+]

@@ -1,0 +1,217 @@
+"""A started sandbox as the caller's thread uses it: steps go in, and a worker that dies is set up again."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import weakref
+
+from .. import dspy_internals
+from ..connection import Connection
+from ..lifecycle import Ended
+from ..log import logger
+from ..options import Options
+from ..protocol.limits import MiB
+from ..protocol.messages import NO_BODY, Done, Execute, encode
+from ..transfer import files, uploads
+from ..transfer.inputs import Changes, Inputs
+from ..transfer.outputs import Outputs
+from ..transfer.packages import Packages
+from . import restart_report, signatures
+from .dispatcher import INTERRUPTED, Dispatch, Dispatcher
+from .live_output import LiveOutput
+from .nesting import SessionTree
+from .step import Result, Step, StepFailed, StopRequest, WorkerDied
+from .tools import ToolServer
+
+_GRACE_SECONDS = 4
+_SLOWEST_READING = 10 * MiB  # a second
+
+
+class Repl:
+    """One step runs at a time, and its thread owns this object meanwhile."""
+
+    def __init__(self, connection: Connection, options: Options, outputs: Outputs | None, tree: SessionTree) -> None:
+        self.connection = connection
+        self._packages = Packages(options.packages, connection)
+        self._inputs = Inputs()
+        self._outputs = outputs
+        self._live_output = LiveOutput()
+        self._tools = ToolServer(connection, self._packages, tree)
+        self._dispatcher = Dispatcher(connection, self._tools, self._live_output)
+        self._step_numbers = itertools.count(1)
+        self._worker = 1  # the one that has been set up
+        self._described_tools: object = {}
+        # What a new worker needs.
+        self._setups: list[Step] = []
+        self._last_variables: dict[str, object] = {}
+        # The finalizer holds the connection alone. Tools and callbacks may well lead back to the interpreter.
+        self._finalizer = weakref.finalize(self, connection.end, Ended("It was garbage-collected."))
+        self._finalizer.atexit = False  # at exit, the loop's own handler also waits for the deletion
+
+    def start(self, options: Options, quota_wait: float) -> None:
+        connection = self.connection
+        connection.start(self._dispatcher, quota_wait)
+        with connection.kept_alive():
+            try:
+                self._packages.install_requested(connection.start_deadline)
+                folders = ["outputs"] if self._outputs else []
+                files.send(options.files, connection, connection.start_deadline, folders)
+            except (OSError, ImportError) as error:
+                raise Ended(f"Could not set the sandbox up: {error}") from error
+
+    def execute(self, step: Step, options: Options) -> Result:
+        while True:
+            try:
+                result = self._run(step, options)
+            except WorkerDied as death:
+                logger.warning("The worker in %s died (%s). Starting another.", self.connection, death.how)
+                report = self._recover(death, step, options)
+                if step.is_setup:  # it is no step of the model's, and DSPy would carry on without it
+                    continue
+                raise StepFailed(death.printed, report) from None
+            if step.is_setup and result.outcome in ("printed", "value"):
+                self._setups.append(
+                    dataclasses.replace(step, caller=dspy_internals.Caller(True, {}), stop=StopRequest())
+                )
+            return result
+
+    def stop_if_asked(self) -> None:
+        self.connection.call(self._dispatcher.stop_if_asked)
+
+    def close(self, reason: Ended) -> None:
+        self.connection.end(reason)
+        self._finalizer.detach()  # the reason's traceback would now keep everything alive
+        self._tools.close_nested_sandboxes()
+        self.connection.wait_until_deleted()
+        self._packages.close()
+        self._inputs.forget()
+        self._setups, self._last_variables = [], {}
+
+    def _run(self, step: Step, options: Options) -> Result:
+        """Run a step in the worker that is set up, and save its outputs."""
+        inputs = self._inputs.changes(step.variables)
+        dispatch = self._dispatch(step, inputs, options, self._worker)
+        try:
+            self._wait_for(dispatch)
+        except (Ended, WorkerDied):
+            raise
+        except BaseException:
+            with contextlib.suppress(Ended, WorkerDied, StepFailed):  # Ctrl-C keeps the step's work too
+                self._settle(dispatch, inputs)
+            raise
+        done, body, unsaved = self._settle(dispatch, inputs)
+        if done.outcome == "submitted":
+            trouble = unsaved and f"{unsaved} Then call SUBMIT again."
+        else:
+            trouble = " ".join(filter(None, [dispatch.stop_reason if done.interrupted else None, unsaved]))
+        if trouble:
+            raise StepFailed(done.text, f"{trouble} Variables are kept.")
+        return Result(done.outcome, done.text, body)
+
+    def _recover(self, death: WorkerDied, step: Step, options: Options) -> str:
+        """Give the new worker all that the last one had, and say what the model should know."""
+        self._tools.close_nested_sandboxes()
+        quiet = dataclasses.replace(
+            options, on_output=None, execution_timeout=options.start_timeout, on_timeout="interrupt"
+        )
+        # Inputs that the worker never got as far as using may be what killed it.
+        variables = {**self._last_variables, **(step.variables if death.was_running else {})}
+        restoring = Step("", variables, step.fields, step.tools, step.invoke)
+        worker, as_of, with_imports = death.next_worker, death.last_checkpoint, True
+        while True:
+            self._inputs.forget()
+            self._described_tools = {}
+            try:
+                for setup in self._setups:
+                    self._run_in_new_worker(setup, quiet, worker, checkpoint=False)
+                done, body, _ = self._run_in_new_worker(
+                    restoring, quiet, worker, restore=as_of, restore_imports=with_imports
+                )
+            except WorkerDied as again:
+                # An import is the likeliest thing to have killed it, and the values matter more.
+                worker, with_imports = again.next_worker, with_imports and not again.was_running
+            else:
+                self._worker = worker
+                return restart_report.describe(death, done, body, as_of)
+
+    def _run_in_new_worker(
+        self, step: Step, options: Options, worker: int, **settings: int
+    ) -> tuple[Done, bytes, str | None]:
+        inputs = self._inputs.changes(step.variables)
+        dispatch = self._dispatch(step, inputs, options, worker, **settings)
+        self._wait_for(dispatch)
+        return self._settle(dispatch, inputs)
+
+    def _dispatch(self, step: Step, inputs: Changes, options: Options, worker: int, **settings: int) -> Dispatch:
+        try:
+            body, pieces = uploads.wrap(inputs.take_chunks(), self.connection) if inputs.encoded else (NO_BODY, [])
+        except OSError as error:
+            raise StepFailed("", f"The step did not run: its inputs could not be sent. {error.strerror}") from None
+        prelude, code = dspy_internals.split_prelude(step.code)
+        are_described = step.tools == self._described_tools
+        message = Execute(
+            step=next(self._step_numbers),
+            code=code,
+            prelude=prelude,
+            fields=step.fields,
+            tools=None if are_described else [signatures.describe(*tool) for tool in step.tools.items()],
+            inputs=list(inputs.fingerprints),
+            changed=list(inputs.encoded),
+            pieces=pieces,
+            stream=options.on_output is not None,
+            watch_outputs=self._outputs is not None,
+            checkpoint=True,
+            restore=None,
+            restore_imports=True,
+        )._replace(**settings)  # type: ignore[arg-type]
+        # Until the step's result comes, there is no knowing which inputs and tools the guest has.
+        self._inputs.forget()
+        self._described_tools = None
+        # The guest cannot stop while it reads or copies inputs, and should not be killed for that.
+        grace = _GRACE_SECONDS + sum(inputs.sizes.values()) // _SLOWEST_READING
+        timeout, kills = options.execution_timeout, options.on_timeout == "kill"
+        return Dispatch(step, message, encode(message, body), worker, timeout, kills, grace, options.on_output)
+
+    def _wait_for(self, dispatch: Dispatch) -> None:
+        """Ctrl-C, or whatever else a signal handler raises, comes out once the step has stopped."""
+        try:
+            self._begin_and_wait(dispatch)
+        except Ended:
+            raise
+        except BaseException:
+            try:
+                dispatch.step.stop.is_made = True
+                self.stop_if_asked()
+                with contextlib.suppress(Ended):
+                    self._begin_and_wait(dispatch)
+            finally:
+                if not dispatch.ending.is_finished:
+                    self.connection.end(Ended("The step was interrupted again before it had stopped."))
+            raise
+
+    def _begin_and_wait(self, dispatch: Dispatch) -> None:
+        self.connection.call(self._dispatcher.begin, dispatch)
+        while not self.connection.finishes_by(dispatch.ending, math.inf):
+            pass
+
+    def _settle(self, dispatch: Dispatch, inputs: Changes) -> tuple[Done, bytes, str | None]:
+        """What follows a step. Gives its result, and the trouble with its outputs, if any."""
+        if not dispatch.ending.is_finished:
+            self.connection.raise_if_ended()
+        ending = dispatch.ending.result
+        if isinstance(ending, WorkerDied):
+            self._live_output.catch_up()
+            raise ending
+        if ending is None:
+            raise StepFailed("", f"{INTERRUPTED} It did not run. Variables are kept.")
+        done, body = ending
+        if done.outcome != "not run":
+            self._last_variables = dict(dispatch.step.variables)
+            self._inputs.commit(inputs)
+            self._described_tools = dispatch.step.tools
+        if done.interrupted:
+            self._tools.close_nested_sandboxes()
+        unsaved = self._outputs.fetch(done.outputs, self.connection) if self._outputs else None
+        self._live_output.catch_up()
+        return done, body, unsaved
