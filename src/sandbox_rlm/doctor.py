@@ -51,7 +51,6 @@ for family in socket.AF_INET, socket.AF_INET6:
             pass
 opened
 """
-_SUPERSERVE_GRACE, _SUPERSERVE_SWEEP = 60, 30
 _LAST_LEASE = 120
 
 
@@ -192,10 +191,8 @@ class Examination:
         return f"DSPy {dspy.__version__}, as on the host."
 
     def _network(self) -> str:
-        if self._backend.name == "e2b":
-            raise _NotApplicable("Sockets open on E2B. Its firewall stops their traffic, and this check sends none.")
-        if self._backend.name == "local" and sys.platform == "darwin":
-            raise _NotApplicable("Sockets open on macOS. It refuses to connect them, which every start checks.")
+        if reason := getattr(self._watcher.sandbox, "why_sockets_open", None):
+            raise _NotApplicable(reason)
         if opened := self._box.execute(_OPEN_SOCKETS):
             raise _Failed(f"With the network off, the guest could still create sockets: {', '.join(opened)}.")
         return "The guest cannot create an IP socket."
@@ -234,11 +231,8 @@ class Examination:
         shown = f"A {seconds:g} s step outlived a {self._lease:g} s lease. {watcher.tally()}"
         if not watcher.renewals:
             raise _Failed(shown)
-        if self._backend.name == "superserve" and seconds <= max(self._lease, _SUPERSERVE_GRACE) + _SUPERSERVE_SWEEP:
-            shown += (
-                f"\nThis does not show that they took effect: Superserve pauses no sandbox in its first "
-                f"{_SUPERSERVE_GRACE} s,\nand looks every {_SUPERSERVE_SWEEP} s. --lease 70s shows it, in two minutes."
-            )
+        if hasattr(watcher.sandbox, "lease_caveat") and (caveat := watcher.sandbox.lease_caveat(self._lease, seconds)):
+            shown += f"\n{caveat}"
         return shown
 
     def _deletion(self) -> str:

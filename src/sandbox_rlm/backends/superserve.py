@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_TEMPLATE = "superserve/python-3.11"  # Superserve's own default may have no Python
 _LONGEST_TIMEOUT = 7 * 24 * 3600
+_GRACE_SECONDS, _SWEEP_SECONDS = 60, 30
 _PAGE = 100
 _RESOLVERS = [ipaddress.ip_address("1.1.1.1"), ipaddress.ip_address("8.8.8.8")]
 _ACTIVATION_SECONDS = 10
@@ -37,7 +38,7 @@ class SuperserveBackend(CloudBackend):
         self.snapshot = snapshot
 
     async def create(self, spec: Spec) -> Sandbox:
-        sdk, began = self._sdk(), time.monotonic()
+        sdk, began = self._sdk(), time.time()
         rules = self._network_rules(spec)
         with self.translating():
             try:
@@ -171,10 +172,19 @@ class _SuperserveSandbox(Sandbox):
             await self._sandbox.files.write(path, data)
 
     async def renew(self, seconds: int) -> None:
-        # An update does not restart the clock, which has run since create.
-        timeout = min(math.ceil(time.monotonic() - self._began) + seconds, _LONGEST_TIMEOUT)
+        # An update does not restart the clock, which has run since create, also while the host was asleep.
+        timeout = min(math.ceil(max(time.time() - self._began, 0)) + seconds, _LONGEST_TIMEOUT)
         with self._backend.translating():
             await self._sandbox.update(timeout_seconds=timeout)
+
+    def lease_caveat(self, lease: float, seconds: float) -> str | None:
+        """Why a step of `seconds` that outlived its `lease` may say nothing about renewals."""
+        if seconds > max(lease, _GRACE_SECONDS) + _SWEEP_SECONDS:
+            return None
+        return (
+            f"This does not show that they took effect: Superserve pauses no sandbox in its first {_GRACE_SECONDS} s,\n"
+            f"and looks every {_SWEEP_SECONDS} s. --lease 70s shows it, in two minutes."
+        )
 
     async def close(self) -> None:
         with self._backend.translating():
