@@ -1,12 +1,17 @@
 """The host's cache, and what local guests share from it."""
 
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from sandbox_rlm.cache_location import shared_directory
 from sandbox_rlm.transfer import cache
+from tests.support import error_of
+from tests.transfer.wheels import make_wheel
 
 
 @pytest.fixture
@@ -67,3 +72,14 @@ def test_builders_that_race_end_up_with_one_entry(root, monkeypatch):
     with ThreadPoolExecutor(4) as threads:
         assert len(set(threads.map(read, range(4)))) == 1
     assert len(list(root.glob("*-*"))) == 1
+
+
+def test_local_guests_share_compiled_packages_and_cannot_change_them(interpreters, tmp_path):
+    wheel = make_wheel(tmp_path, "kept")
+    first = interpreters(packages=[wheel])
+    module, bytecode = map(Path, first("import fcntl, kept, os; [kept.__file__, kept.__spec__.cached]"))
+    assert module.is_relative_to(shared_directory()) and bytecode.exists()
+    for attack in ("open(kept.__file__, 'w')", "os.unlink(kept.__spec__.cached)", "open(kept.__file__ + 'c', 'w')"):
+        assert re.search("Permission denied|Read-only", error_of(first, attack))
+    first("seal = open(path); fcntl.flock(seal, fcntl.LOCK_EX)", {"path": str(module.parents[1] / "seal")})
+    assert interpreters(packages=[wheel])("import kept; [kept.__file__, kept.version]") == [str(module), "1.0"]
