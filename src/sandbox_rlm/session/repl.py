@@ -18,6 +18,7 @@ from ..transfer.inputs import Changes, Inputs
 from ..transfer.outputs import Outputs
 from ..transfer.packages import Packages
 from . import restart_report, signatures
+from .briefing import Briefing
 from .dispatcher import INTERRUPTED, Dispatch, Dispatcher
 from .live_output import LiveOutput
 from .nesting import SessionTree
@@ -33,6 +34,7 @@ class Repl:
 
     def __init__(self, connection: Connection, options: Options, outputs: Outputs | None, tree: SessionTree) -> None:
         self.connection = connection
+        self.briefing = Briefing()
         self._packages = Packages(options.packages, connection)
         self._inputs = Inputs()
         self._outputs = outputs
@@ -61,6 +63,17 @@ class Repl:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
 
     def execute(self, step: Step, options: Options) -> Result:
+        if not step.is_read_by_model:
+            return self._run_or_recover(step, options)
+        try:
+            result = self._run_or_recover(step, options)
+        except StepFailed as failure:
+            raise StepFailed("", self.briefing.appended_to(str(failure))) from None
+        if result.outcome == "submitted":  # its text is not shown, and DSPy may yet refuse the answer
+            return result
+        return dataclasses.replace(result, text=self.briefing.appended_to(result.text))
+
+    def _run_or_recover(self, step: Step, options: Options) -> Result:
         while True:
             try:
                 result = self._run(step, options)

@@ -32,6 +32,11 @@ class Step:
     def is_setup(self) -> bool:
         return self.caller is not None and self.caller.is_setup
 
+    @property
+    def is_read_by_model(self) -> bool:
+        """Without output fields the result is a value, for Flex or for a person."""
+        return self.fields is not None and not self.is_setup
+
 
 @dataclass(frozen=True)
 class Result:
