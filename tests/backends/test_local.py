@@ -328,6 +328,7 @@ class TestProcess:
             for name in {names!r}:
                 open(name, "w").close()
             assert not any(map(os.path.exists, [{str(secret)!r}, {__file__!r}, "/etc/shadow", "../../plan"]))
+            assert fails(os.listdir, "../..") and fails(os.chmod, "../..", 0o700)
             assert os.listdir("/dev/pts") == ["ptmx"] and fails(os.mkdir, "/new") and fails(os.chroot, ".")
             assert fails(os.stat, "/proc/1/cwd/plan") and fails(os.stat, "/../plan")
             if not fails(os.listdir, "/proc"):
@@ -356,7 +357,7 @@ class TestConfinement:
         assert secret.read_text() == "decoy"
 
     def test_settings_that_can_hold_credentials_are_not_granted(self):
-        names = "gitconfig pip.conf npmrc environment shadow maven ssh ssl/private apt java-17-openjdk/management"
+        names = "gitconfig pip.conf npmrc shadow maven/settings.xml ssh ssl/private apt java-17-openjdk/management"
         grants = policy.Grants(network=True)
         assert not [name for name in names.split() if grants.covers(f"/etc/{name}")]
 

@@ -60,6 +60,10 @@ def test_a_terminal_works_or_the_error_says_to_use_pipes(local, mode):
         assert local(f"{code}; os.read(ours, 99)").startswith(b"/dev/")
 
 
+def test_the_error_from_a_manager_says_what_to_use(local):
+    assert "Use a Queue" in error_of(local, "import multiprocessing; multiprocessing.Manager()")
+
+
 @pytest.mark.timeout(600)
 def test_libraries_work_when_shipped_to_a_cloud(interpreters, standins):
     """All of them come to several hundred MB, so by default only the light ones go."""

@@ -24,14 +24,17 @@ def format_error(error: BaseException) -> str:
         part.stack[:] = [frame for frame in part.stack if not _is_ours(frame.filename)]
         pending += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
     text = "".join(report.format()).replace(f"{Unsendable.__module__}.", "")
-    return text + _advice("".join(report.format_exception_only()))
+    return text + _advice("".join(report.format_exception_only()), text)
 
 
-def _advice(message: str) -> str:
+def _advice(message: str, trace: str) -> str:
     """What to do instead, where the sandbox stood in the way. It goes by the text: many libraries set no errno."""
     if "out of pty devices" in message:
         return "This sandbox has no terminals to give. Use pipes, as in subprocess.run(..., capture_output=True).\n"
-    if "/" in message and any(denial in message for denial in _DENIALS):
+    if message == "EOFError\n" and "in Manager\n" in trace:
+        return "A multiprocessing manager cannot start in this sandbox. Use a Queue, or a pool's results.\n"
+    is_denied = "/" in message and any(denial in message for denial in _DENIALS)
+    if is_denied or "unable to open database file" in message:
         places = f"the working directory or {os.environ.get('TMPDIR', '/tmp')}"
         return f"In this sandbox, write files under {places}, which is where tempfile puts them.\n"
     return ""

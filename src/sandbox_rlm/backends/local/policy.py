@@ -18,6 +18,7 @@ _SYSTEM = """
     /etc/mime.types /etc/apache2/mime.types /etc/httpd/mime.types /etc/httpd/conf/mime.types /var/cache/fontconfig
     /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/ca-certificates /etc/crypto-policies
     /etc/pki/ca-trust /etc/pki/tls/certs /etc/pki/tls/openssl.cnf /dev/random /dev/urandom
+    /etc/debian_version /etc/lsb-release /etc/redhat-release /etc/manpath.config /etc/maven/m2.conf /etc/maven/logging
     /etc/magic /etc/papersize /etc/groff /etc/texmf /var/lib/texmf /var/lib/ghostscript
     /etc/ImageMagick-6 /etc/ImageMagick-7 /etc/R/ldpaths /etc/R/Renviron /etc/R/Makeconf /etc/R/repositories
 """
