@@ -197,7 +197,7 @@ class TestSettings:
         assert isinstance(backend, Backend)
         assert pickle.loads(pickle.dumps(backend)) == backend
         assert repr(backend) == "LocalBackend(memory_mb=512)"
-        assert (backend.name, backend.list({})) == ("local", [])
+        assert backend.name == "local"
 
     @pytest.mark.parametrize("memory_mb", [0, -1, 63, 2**40, True, 512.0, "512"])
     def test_a_bad_cap_fails_at_once(self, memory_mb):

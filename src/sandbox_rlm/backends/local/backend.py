@@ -2,10 +2,9 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sandbox_rlm.backends.base import BackendError, Listing, Sandbox, Spec
+from sandbox_rlm.backends.base import BackendError, Sandbox, Spec
 from sandbox_rlm.backends.local import landlock
 from sandbox_rlm.backends.local.proof import refusal
 from sandbox_rlm.backends.local.sandbox import LocalSandbox, explain
@@ -48,13 +47,6 @@ class LocalBackend:
             return LocalSandbox(spec, self.memory_mb or _default_memory_mb())
         except OSError as error:
             raise BackendError(f"Cannot start the local sandbox: {explain(error)}") from error
-
-    def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
-        """Nothing: a local sandbox cannot outlive its host, so there are no strays to find."""
-        return []
-
-    def delete(self, sandbox_id: str) -> None:
-        """Nothing to do, for the same reason."""
 
 
 def _check_system() -> None:

@@ -43,6 +43,8 @@ class LocalSandbox:
     is_nearby = True
     must_shut_sockets = False
     can_reattach = False
+    if sys.platform == "darwin":
+        why_sockets_open = "Sockets open on macOS. It refuses to connect them, which every start checks."
 
     def __init__(self, spec: Spec, memory_mb: int) -> None:
         self._spec = spec
@@ -100,9 +102,6 @@ class LocalSandbox:
         except (OSError, ValueError) as error:
             kind = DiskFull if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else BackendError
             raise kind(f"Cannot write {path!r} in the local sandbox: {explain(error)}") from error
-
-    async def renew(self, seconds: int) -> None:
-        """Nothing expires here."""
 
     async def close(self) -> None:
         if self._closed or os.getpid() != self._owner:
