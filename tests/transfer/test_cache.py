@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from sandbox_rlm.cache_location import shared_directory
-from sandbox_rlm.transfer import cache
-from tests.support import error_of
+from sandbox_rlm.transfer import bytecode, cache
+from tests.support import error_of, eventually
 from tests.transfer.wheels import make_wheel
 
 
@@ -77,9 +77,35 @@ def test_builders_that_race_end_up_with_one_entry(root, monkeypatch):
 def test_local_guests_share_compiled_packages_and_cannot_change_them(interpreters, tmp_path):
     wheel = make_wheel(tmp_path, "kept")
     first = interpreters(packages=[wheel])
-    module, bytecode = map(Path, first("import fcntl, kept, os; [kept.__file__, kept.__spec__.cached]"))
-    assert module.is_relative_to(shared_directory()) and bytecode.exists()
+    module, compiled = map(Path, first("import fcntl, kept, os; [kept.__file__, kept.__spec__.cached]"))
+    assert module.is_relative_to(shared_directory()) and compiled.exists()
     for attack in ("open(kept.__file__, 'w')", "os.unlink(kept.__spec__.cached)", "open(kept.__file__ + 'c', 'w')"):
         assert re.search("Permission denied|Read-only", error_of(first, attack))
     first("seal = open(path); fcntl.flock(seal, fcntl.LOCK_EX)", {"path": str(module.parents[1] / "seal")})
     assert interpreters(packages=[wheel])("import kept; [kept.__file__, kept.version]") == [str(module), "1.0"]
+
+
+def test_the_host_compiles_what_a_local_guest_had_to_and_nothing_private(root, interpreters, tmp_path, monkeypatch):
+    (site := tmp_path / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(site)
+    (secret := tmp_path / "secret.py").write_text("key = 1")
+    (site / "link.py").symlink_to(secret)
+    step = (
+        "import sys; sys.path.append(site); compiled = []\n"
+        "sys.addaudithook(lambda event, args: event == 'compile' and compiled.append(args[1]))\n"
+        "import bare; [bare.value, bare.__file__ in compiled]"
+    )
+
+    def call():
+        result = interpreters()(step, {"site": str(site)})
+        eventually(lambda: "sandbox-rlm-bytecode" not in [thread.name for thread in threading.enumerate()])
+        return result
+
+    bytecode.compile_later([str(secret), f"{site}/link.py", f"{site}/../secret.py"])
+    (site / "bare.py").write_text("value = 1")
+    assert [call(), call()] == [[1, True], [1, False]]
+    [compiled] = root.glob(f"shared/bytecode{tmp_path}/**/*.pyc")
+    compiled.write_bytes(compiled.read_bytes()[:30])
+    assert call() == [1, True]
+    (site / "bare.py").write_text("value = 22")
+    assert call() == [22, True] and sorted(os.listdir(site)) == ["bare.py", "link.py"]

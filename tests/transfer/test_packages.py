@@ -205,6 +205,18 @@ def test_later_packages_prefer_the_hosts_versions_and_keep_the_guests(remote, pr
     assert "Name it in packages=" in error_of(box, "require('needy')")
 
 
+def test_an_install_survives_its_workers_death_and_the_next(remote, provider, index, shipping):
+    make_wheel(index, "first", files={"tool.py": "def main(): print('ran')"}, scripts="tool = tool:main")
+    make_wheel(index, "numpy", files={"more.pth": "more", "more/extra.py": ""})
+    box = remote()
+    box("import os, tarfile; tarfile.TarFile.chmod = lambda *_: os._exit(1)")  # once the first file is unpacked
+    shipping[0].ensure(["first"], time.monotonic() + 60)
+    assert "exit status 1" in error_of(box, "pass")
+    assert "exit status 2" in error_of(box, f"{REQUIRE}; require('numpy'); os._exit(2)")
+    assert box("import extra, first, numpy") is None and shell(box, "tool") == "ran"
+    assert uploads(provider) == 2
+
+
 def test_a_copy_of_the_layers_works_elsewhere_without_the_host(remote, index, shipping, tmp_path):
     make_wheel(index, "first", files={"both.py": "def main(): print('first')"}, scripts="both = both:main")
     make_wheel(index, "second", files={"both.py": "def main(): print('second')"}, scripts="both = both:main")

@@ -1,7 +1,6 @@
 """All that the guest knows of DSPy's private names, and why it has to. Each part is idle where its name is missing."""
 
 import functools
-import sys
 from typing import Any
 
 from ..protocol.foreign import Rules
@@ -15,20 +14,6 @@ BRIDGE = "dspy.primitives.sandbox_guest"
 def is_hidden_name(name: str) -> bool:
     """Python's own names, and those that DSPy's set-up makes. The model neither reads them nor misses them."""
     return name.startswith(("__", "_dspy", "_raw_"))
-
-
-class ImportHook:
-    """DSPy's finder links the guest's dspy to the host. It removes itself on first use, even if the import fails."""
-
-    def __init__(self) -> None:
-        self._finder: Any = None
-
-    def keep_in_place(self) -> None:
-        current = [finder for finder in sys.meta_path if type(finder).__name__ == "InstallOnImport"]
-        if current:
-            self._finder = current[0]
-        elif self._finder:
-            sys.meta_path.insert(0, self._finder)
 
 
 def keep_value_rules(bridge: Any, stubs: Stubs) -> None:

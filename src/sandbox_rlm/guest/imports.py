@@ -13,10 +13,14 @@ from typing import Any
 from ..protocol import errors, values
 from ..protocol.messages import Need, Resume
 from . import dspy_internals
+from .bytecode import use_shared_bytecode
 from .inbox import Inbox
 from .layers import Layers, active_layers, forget_modules
 from .link import Link
 from .stubs import Stubs
+
+_SHARED = os.environ.get("SANDBOX_RLM_SHARED")  # the part of the host's cache that a local guest can read
+_MOST_UNCOMPILED = 3000
 
 
 class Importer:
@@ -25,6 +29,9 @@ class Importer:
     def __init__(self, link: Link, inbox: Inbox, stubs: Stubs) -> None:
         self._link = link
         self._inbox = inbox
+        self._uncompiled: list[str] = []
+        if _SHARED:
+            use_shared_bytecode(_SHARED, self._uncompiled)
         self._layers = Layers(inbox)
         self._layers.restore()
         self._install_lock = threading.Lock()
@@ -41,7 +48,13 @@ class Importer:
         sys.meta_path.insert(0, self)
 
     def between_steps(self) -> None:
-        """Nothing is due."""
+        self._layers.keep_on_path()
+
+    def take_uncompiled(self) -> list[str] | None:
+        """The modules that had no bytecode, since this was last asked."""
+        taken = self._uncompiled[:_MOST_UNCOMPILED]
+        del self._uncompiled[: len(taken)]
+        return taken or None
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name == "dspy":
@@ -142,7 +155,7 @@ def describe_guest() -> dict[str, Any]:
         "macos": platform.mac_ver()[0] if sys.platform == "darwin" else "",
         "distributions": _distributions(),
         "layers": active_layers(),
-        "shared": os.environ.get("SANDBOX_RLM_SHARED"),
+        "shared": _SHARED,
     }
 
 

@@ -35,6 +35,7 @@ class Layers:
         self._own_sites = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
         self._names: list[str] = []
         self._with_commands: list[str] = []
+        self._added_to_path: list[str] = []
 
     def restore(self) -> None:
         """Take up what earlier workers installed, even if the directory has moved since."""
@@ -59,6 +60,12 @@ class Layers:
         if (names, with_commands) != (self._names, self._with_commands):
             self._save(names, with_commands)
             self._activate(names, with_commands)
+
+    def keep_on_path(self) -> None:
+        """After a crash, `sys.path` is put back as it was before, which may be before the last install."""
+        for entry in self._added_to_path:
+            if entry not in sys.path:
+                sys.path.insert(0, entry)
 
     def _path(self, name: str) -> str:
         return os.path.join(self._root, name)
@@ -113,6 +120,7 @@ class Layers:
         _write(f"{self._bin}/{os.path.basename(command)}", f"{shebang}\n{code}\n", 0o755)
 
     def _activate(self, names: list[str], with_commands: list[str]) -> None:
+        before = set(sys.path)
         if sys.executable != f"{self._bin}/python":
             os.environ["PATH"] = os.pathsep.join([self._bin, os.environ.get("PATH", os.defpath)])
             sys.path.insert(0, self._site)  # where `python -m pip install` now puts things
@@ -121,6 +129,7 @@ class Layers:
             sys.path.insert(0, self._path(name))
             importlib.invalidate_caches()
             site.addsitedir(self._path(name))  # runs its .pth files
+        self._added_to_path += [entry for entry in reversed(sys.path) if entry not in before]
         self._names, self._with_commands = names, with_commands
 
 

@@ -80,7 +80,7 @@ class Worker:
         saves_first = self._checkpoint.is_quick
         if step.checkpoint and saves_first:
             self._checkpoint.save(step.step, cell)
-        self._link.send(Done(step.step, outcome, _clipped(text), outputs), body)
+        self._link.send(Done(step.step, outcome, _clipped(text), outputs, self._importer.take_uncompiled()), body)
         if step.checkpoint and not saves_first:
             self._checkpoint.save(step.step, cell)
 

@@ -106,6 +106,7 @@ class Done(NamedTuple):
     outcome: str  # printed, value, submitted, raised, syntax, or "not run" if the inputs could not be taken
     text: str
     outputs: dict[str, list[int]] | None  # size and version of each file in outputs/; None: as before
+    uncompiled: list[str] | None = None  # the modules that a local guest found no bytecode for
     interrupted: bool = False  # the relay signalled the code while it ran
 
 

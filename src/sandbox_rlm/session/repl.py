@@ -114,6 +114,7 @@ class Repl:
                 self._settle(dispatch, inputs)
             raise
         done, body, unsaved = self._settle(dispatch, inputs)
+        self._packages.compile_for_later_guests(done.uncompiled)
         if done.outcome == "submitted":
             trouble = unsaved and f"{unsaved} Then call SUBMIT again."
         else:

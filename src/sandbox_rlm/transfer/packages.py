@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from ..connection import Connection
 from ..log import logger
 from ..protocol.values import loads
-from . import host_dspy, projects, requirements
+from . import bytecode, host_dspy, projects, requirements
 from .commands import Commands
 from .guest_python import GuestPython
 from .layers import Layer, Shipper
@@ -59,7 +59,7 @@ class Packages:
             layers, names = self._ship(pins, guest, until), list(pins)
         else:  # they may be on no index, so they only narrow later choices
             self._fixed += [f"{r.name}{r.specifier}" for r in map(Requirement, wanted) if guest.satisfies([r.name])]
-        self._install([*layers, Layer(None, [], names)], until)
+        self._install(layers or [Layer(None, [], names)], until)
 
     def ensure(self, wanted: Sequence[str], until: float) -> None:
         """Have the guest meet these requirements too. From any thread; raises `ImportError` or `OSError`."""
@@ -80,6 +80,11 @@ class Packages:
         except (ImportError, OSError) as error:
             logger.warning("%s", message := f"Could not ship {module:.20} to the sandbox. {error}")
             raise ImportError(message) from None
+
+    def compile_for_later_guests(self, sources: Sequence[str] | None) -> None:
+        sandbox = self._connection.sandbox
+        if sources and sandbox and sandbox.is_local:
+            bytecode.compile_later(sources)
 
     def close(self) -> None:
         """Let the cache evict what this sandbox used."""
@@ -135,7 +140,7 @@ class Packages:
         recipes = [wheels.recipe(group, self._requested.constraints) for group in (from_index, own) if group]
         layers = [self._shipper.ship(recipe, guest, until) for recipe in recipes]
         self._fixed += pins.values()
-        return layers
+        return [layer._replace(with_commands=list(pins)) for layer in layers]
 
     def _describe(self, until: float) -> GuestPython:
         return GuestPython.read(self._connection.ask("describe", until=until))
