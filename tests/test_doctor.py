@@ -26,6 +26,8 @@ CHECKS = [
     "files",
     "import dspy",
     "network",
+    "reconnection",
+    "restart",
     "lease renewal",
     "deletion",
 ]

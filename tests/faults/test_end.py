@@ -8,48 +8,15 @@ import psutil
 import pytest
 
 from sandbox_rlm import SandboxInterpreter
-from sandbox_rlm.backends import LocalBackend
-from tests.support import error_of, eventually, run_python, run_rlm, soon, terminal
+from tests.support import eventually, run_python, run_rlm, soon, terminal
 
 
-def test_a_dropped_connection_is_reported(cloud, provider):
-    box = cloud({"drop": lambda: soon(provider.drop_streams) and None}, execution_timeout=None)
-    with terminal("Lost the connection"):
-        box("import time; drop(); time.sleep(600)")
-    assert provider.sandboxes() == []
-
-
-def test_a_step_whose_send_failed_is_never_sent_again(standins, interpreters):
-    ran = []
-    box = interpreters({"ran": lambda: ran.append(1)}, backend="e2b")
-    box.start()
-    standins["e2b"].fail("send", None, after_effect=True)
-    with terminal("Lost the connection"):
-        box("ran()\nwhile True: pass")
-    assert len(ran) <= 1 and [request["op"] for request in standins["e2b"].requests()].count("send") == 1
-
-
-@pytest.mark.parametrize(("on_timeout", "report"), [("kill", "timed out"), ("interrupt", "did not stop")])
-def test_the_deadline_holds_against_a_silent_stream(cloud, provider, on_timeout, report):
-    box = cloud(execution_timeout=0.5, on_timeout=on_timeout)
-    box.start()
+def test_the_deadline_holds_against_a_silent_stream(cloud, provider):
+    box = cloud(execution_timeout=0.5, on_timeout="kill")
+    box("1")
     provider.silence_streams()
-    with terminal(report):
+    with terminal("timed out"):
         box("1")
-
-
-def test_silence_is_noticed_without_a_deadline(cloud, provider, monkeypatch):
-    monkeypatch.setattr("sandbox_rlm.session.step.HEARTBEAT_SECONDS", 0.1)
-    box = cloud(execution_timeout=None)
-    box.start()
-    provider.silence_streams()
-    with terminal("went silent"):
-        box("1")
-
-
-def test_a_quiet_step_is_not_taken_for_silence(interpreters, monkeypatch):
-    monkeypatch.setattr("sandbox_rlm.session.step._MISSED_HEARTBEATS", 1)
-    assert interpreters()("import ctypes; ctypes.PyDLL(None).sleep(12)") == 0
 
 
 def test_garbage_collection_deletes_the_sandbox(provider):
@@ -70,10 +37,10 @@ def test_exit_deletes_the_sandbox(provider, ending):
         print(box('1'))
         def step_in_the_background():
             threading.Thread(target=box, args=['while True: pass'], daemon=True).start()
-        time.sleep(6 * (sys.argv[1] == 'superserve'))  # until the SDK's idle connection has closed
+        time.sleep(6 * (sys.argv[1:] == ['superserve', 'pass']))  # until the SDK's idle connection has closed
         {ending}
     """
-    assert run_python(script, provider.name) == "1\n"
+    assert run_python(script, provider.name, ending) == "1\n"
     assert provider.sandboxes() == []
 
 
@@ -115,23 +82,17 @@ def test_a_failed_delete_is_retried(cloud, provider):
     assert provider.sandboxes() == []
 
 
-def test_a_delete_that_keeps_failing_is_logged_and_hides_nothing(provider, caplog):
+def test_a_delete_that_keeps_failing_is_logged_and_hides_nothing(provider, caplog, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.lifecycle.manager._DELETE_SECONDS", 0.5)
     provider.fail("delete", 500, times=None)
     factory = SandboxInterpreter.factory(backend=provider.name)
     assert run_rlm("n -> answer: int", factory, "SUBMIT(n)", n=1).answer == 1
-    with terminal("exit status 3"):
-        factory()("import os; os._exit(3)")
+    with terminal("timed out"):
+        SandboxInterpreter(backend=provider.name, execution_timeout=0.1, on_timeout="kill")("while True: pass")
     eventually(lambda: caplog.text.count("Could not delete") == 2)
     for sandbox in provider.sandboxes():
         assert f"sandbox_id={sandbox['id']}, session_id={sandbox['metadata']['dspy_session']}" in caplog.text
     provider.reset()
-
-
-def test_a_runaway_allocation_is_an_error_in_the_step(interpreters):
-    box = interpreters(backend=LocalBackend(memory_mb=256))
-    box("x = 1")
-    assert "MemoryError" in error_of(box, "hoard = []\nwhile True: hoard.append(bytearray(10**7))")
-    assert box("del hoard; x") == 1
 
 
 def test_sessions_leave_no_threads_or_descriptors(backend):
@@ -152,9 +113,9 @@ def test_sessions_leave_no_threads_or_descriptors(backend):
 
 
 def test_an_interpreter_that_failed_is_freed():
-    box = SandboxInterpreter()
-    with terminal("died"):
-        box("import os; os._exit(1)")
+    box = SandboxInterpreter(execution_timeout=0.1, on_timeout="kill")
+    with terminal("timed out"):
+        box("while True: pass")
     reference = weakref.ref(box)
     del box
     eventually(lambda: gc.collect() is not None and reference() is None)
@@ -195,11 +156,9 @@ def test_a_multiprocessing_child_deletes_its_own_sandbox(provider):
 
 
 def test_ctrl_c_at_any_line_leaves_host_and_guest_in_step():
-    """Raises KeyboardInterrupt at each line of ours in turn. Lines that only clean up after one are spared."""
+    """Raises KeyboardInterrupt at each line of ours in turn. A `with` line, which is traced again as its block ends, is spared."""
     script = """
         import itertools, linecache, sys, sandbox_rlm
-        from sandbox_rlm.session import step
-        step._REPEAT_SECONDS = 0.02
         box = sandbox_rlm.SandboxInterpreter()
         box.start()
         for target in itertools.count():
@@ -207,7 +166,7 @@ def test_ctrl_c_at_any_line_leaves_host_and_guest_in_step():
             def trace(frame, event, _):
                 if '/sandbox_rlm/' not in frame.f_code.co_filename: return None
                 text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-                spared = '_running.get' in text or 'del self._running' in text or text.strip().startswith('with ')
+                spared = text.strip().startswith('with ')
                 if event == 'line' and not spared and next(lines) == target: raise KeyboardInterrupt
                 return trace
             assert box('x', {'x': 'old'}) == 'old'

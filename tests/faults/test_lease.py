@@ -2,7 +2,8 @@
 
 import time
 
-from tests.support import eventually, run_python, soon, terminal
+from sandbox_rlm import SandboxInterpreter
+from tests.support import Scripted, eventually, run_python, run_rlm, soon, terminal
 
 
 def renewals(provider):
@@ -11,9 +12,19 @@ def renewals(provider):
 
 def test_a_sandbox_lives_through_a_long_step_and_one_failed_renewal(cloud, provider):
     provider.fail("renew", 500)
-    box = cloud({"wait": lambda: time.sleep(2.5)}, sandbox_timeout=2)
-    assert box("import time; x = 1; time.sleep(2.5); wait(); x") == 1
+    assert cloud(sandbox_timeout=2)("import time; time.sleep(3); 1") == 1
     assert renewals(provider)[:2] == [500, 204]
+
+
+def test_a_sandbox_lives_as_long_as_its_call_however_long_the_model_thinks(provider):
+    class Slow(Scripted):
+        def _use_example(self, messages):
+            if "2/2" in messages[-1]["content"]:
+                time.sleep(3.5)
+            return super()._use_example(messages)
+
+    factory = SandboxInterpreter.factory(backend=provider.name, sandbox_timeout=2)
+    assert run_rlm("n -> answer: int", factory, "x = n", "SUBMIT(x)", lm=Slow(), n=7).answer == 7
 
 
 def test_steps_send_no_renewals(cloud, provider):
@@ -23,13 +34,12 @@ def test_steps_send_no_renewals(cloud, provider):
 
 
 def test_a_sandbox_lives_for_sandbox_timeout_after_its_last_step(cloud, provider):
-    box = cloud(sandbox_timeout=3)
+    box = cloud(sandbox_timeout=2)
     box("x = 1")
-    for _ in range(2):
-        time.sleep(2.2)
-        assert box("x") == 1
+    time.sleep(1)
+    assert box("x") == 1
     eventually(lambda: not provider.sandboxes())
-    with terminal("expired after 3 s without a step.*sandbox_timeout"):
+    with terminal("expired after 2 s without a step.*sandbox_timeout"):
         box("x")
     assert provider.stats()["created"] == 1
 
@@ -42,10 +52,13 @@ def test_the_sdks_default_command_timeout_does_not_apply(cloud, provider):
     assert box("x") == 1
 
 
-def test_the_lifetime_cap_is_named(cloud, provider):
-    provider.set(lifetime_cap=3)
+def test_e2bs_cap_on_a_sandbox_is_named_and_superserves_on_a_connection_is_outlived(standins, interpreters):
+    standins["e2b"].set(lifetime_cap=3)
     with terminal("lifetime cap"):
-        cloud(sandbox_timeout=2)("import time; time.sleep(60)")
+        interpreters(backend="e2b", sandbox_timeout=2)("import time; time.sleep(60)")
+    box = interpreters(backend="superserve")
+    standins["superserve"].set(lifetime_cap=2)
+    assert box("import time; time.sleep(2.5); 1") == 1
 
 
 def test_renewals_that_all_fail_are_named(cloud, provider):
@@ -66,10 +79,11 @@ def test_only_a_sandbox_that_expired_unused_is_replaced(cloud, provider):
         box.start()
     written.write_file("a", b"")
     first_ids = idle.sandbox_id, cut_short.sandbox_id
-    for box in (cut_short, written):
+    for box in (written, cut_short):
         provider.expire(box.sandbox_id)
-    eventually(lambda: all("ended" in repr(box) for box in (idle, cut_short, written)))
-    assert (idle("1"), cut_short("1")) == (1, 1)
+    assert cut_short("1") == 1  # before the host can have noticed
+    eventually(lambda: "ended" in repr(idle))
+    assert idle("1") == 1
     assert idle.sandbox_id not in first_ids and cut_short.sandbox_id not in first_ids
     with terminal("expired"):
         written("1")

@@ -1,6 +1,7 @@
 """Getting a sandbox."""
 
 import logging
+import os
 import signal
 import sys
 import threading
@@ -11,7 +12,7 @@ import pytest
 
 from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.backends import E2BBackend, SuperserveBackend
-from tests.support import Scripted, error_of, eventually, soon, terminal
+from tests.support import Scripted, error_of, eventually, run_python, soon, terminal
 
 BACKENDS = {"e2b": E2BBackend, "superserve": SuperserveBackend}
 
@@ -67,7 +68,11 @@ def test_the_worker_refuses_to_start_if_it_cannot_shut_its_sockets(standins, int
 def test_an_allow_list_denies_the_rest(provider, interpreters):
     interpreters(backend=BACKENDS[provider.name](allow_out=["example.com"]), network=True).start()
     network = provider.sandboxes()[0]["request"]["network"]
-    assert [value for value in network.values() if isinstance(value, list)] == [["example.com"], ["0.0.0.0/0"]]
+    resolvers = ["1.1.1.1/32", "8.8.8.8/32"] if provider.name == "superserve" else []
+    assert [value for value in network.values() if isinstance(value, list)] == [
+        ["example.com", *resolvers],
+        ["0.0.0.0/0"],
+    ]
 
 
 @pytest.mark.parametrize("op", ["create", "run", "upload"])
@@ -169,3 +174,41 @@ def test_provider_only_settings_reach_the_provider(standins, interpreters):
     assert request["from_snapshot"] == "saved" and "from_template" not in request
     with terminal("template or snapshot"):
         interpreters(backend=SuperserveBackend(snapshot="missing")).start()
+
+
+def test_a_guest_whose_usual_places_are_not_writable_uses_another_or_says_so(cloud, tmp_path):
+    assert cloud(env={"TMPDIR": "/proc/missing"})("1") == 1
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\ndef fail(*_, **__): raise OSError(30, 'Read-only')\nos.makedirs = fail"
+    )
+    with terminal("(?s)did not start[^.]*. Its last output:.*nowhere to write.*/var/tmp: Read-only.*TMPDIR"):
+        cloud(env={"PYTHONPATH": str(tmp_path)}).start()
+
+
+def test_running_out_of_descriptors_names_the_limit_and_leaks_nothing(tmp_path):
+    script = """
+        import resource, threading, sandbox_rlm
+        from concurrent.futures import ThreadPoolExecutor
+        sandbox_rlm.SandboxInterpreter().__enter__().shutdown()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        boxes = [sandbox_rlm.SandboxInterpreter() for _ in range(32)]
+        def call(box):
+            try: return box('"ran"')
+            except Exception as error: return 'named' if 'ulimit -n' in str(error) else repr(error)
+        print(*sorted(set(ThreadPoolExecutor(32).map(call, boxes)) - {'ran'}))
+        for box in boxes: box.shutdown()
+    """
+    assert run_python(script, env=os.environ | {"TMPDIR": str(tmp_path)}) == "named\n"
+    eventually(lambda: not list(tmp_path.iterdir()))
+
+
+def test_under_gevent_one_sandbox_works_and_a_second_fails_at_once_with_the_cause():
+    script = """
+        from gevent import monkey; monkey.patch_all()
+        import sandbox_rlm
+        first, second = sandbox_rlm.SandboxInterpreter(), sandbox_rlm.SandboxInterpreter()
+        print(first('1'))
+        try: second('2')
+        except Exception as error: print('gevent' in str(error), first('3'))
+    """
+    assert run_python(script) == "1\nTrue 3\n"
