@@ -156,7 +156,7 @@ def test_a_multiprocessing_child_deletes_its_own_sandbox(provider):
 
 
 def test_ctrl_c_at_any_line_leaves_host_and_guest_in_step():
-    """Raises KeyboardInterrupt at each line of ours in turn. A `with` line, which is traced again as its block ends, is spared."""
+    """Raises KeyboardInterrupt at each line of ours in turn, but `with` lines, which are also traced on the way out."""
     script = """
         import itertools, linecache, sys, sandbox_rlm
         box = sandbox_rlm.SandboxInterpreter()

@@ -20,6 +20,7 @@ LOW_MEMORY = signal.SIGUSR2
 _MARGIN = 64 * MiB
 _NO_ROOM = 4 * MiB
 _FASTEST_GROWTH = 4096 * MiB  # a second
+_SHORTEST_WAIT = 0.01
 _RESERVE = 32 * MiB
 # For each version of cgroups: its controller's name, where it is mounted, its limit and what cannot be reclaimed.
 _CGROUPS = (
@@ -53,25 +54,28 @@ class Watch:
 
     def __init__(self, gauge: Gauge, pid: int) -> None:
         self._gauge, self._pid = gauge, pid
-        self._warn_below = self._margin = min(_MARGIN, gauge.limit / 8)
+        self._warn_below: float | None = None
         self._look_at = 0.0
         self._full_since: float | None = None
 
     def begin_step(self) -> None:
-        self._look_at, self._full_since = time.monotonic() + 0.01, None
+        self._look_at = time.monotonic() + _SHORTEST_WAIT
+        self._warn_below = self._full_since = None
 
     def seconds_to_next_look(self) -> float:
         return self._look_at - time.monotonic()
 
-    def look(self, may_warn: bool) -> bool:
+    def look(self, is_running: bool) -> bool:
         """Warn the worker if it is due. False if it has had no room for a second, and so is not going to recover."""
         now, room = time.monotonic(), self._gauge.room(self._pid)
-        self._look_at = now + min(max(room / _FASTEST_GROWTH, 0.01), 1)
-        if room >= 2 * self._margin:
-            self._warn_below = self._margin
-        elif room < self._warn_below and may_warn:
-            os.kill(self._pid, LOW_MEMORY)
-            self._warn_below = room / 2  # the variables are kept, and the next step needs room to delete them
+        self._look_at = now + min(max(room / _FASTEST_GROWTH, _SHORTEST_WAIT), 1)
+        if is_running:
+            is_low = self._warn_below is not None and room < self._warn_below
+            if is_low:
+                os.kill(self._pid, LOW_MEMORY)
+            if is_low or self._warn_below is None:
+                # Code that starts with little room may use half of it, if only to delete what takes up the rest.
+                self._warn_below = min(_MARGIN, self._gauge.limit / 4, room / 2)
         self._full_since = (self._full_since or now) if room < _NO_ROOM else None
         return self._full_since is None or now < self._full_since + 1
 

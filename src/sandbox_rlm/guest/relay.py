@@ -200,7 +200,7 @@ class _Relay:
                 if is_running:
                     step.was_interrupted = True
                     worker.interrupt()
-            if self._memory.seconds_to_next_look() <= 0 and not self._memory.look(may_warn=is_running):
+            if self._memory.seconds_to_next_look() <= 0 and not self._memory.look(is_running):
                 worker.kill("it ran out of memory")
         if not self._host.is_behind and self._printed.seconds_to_next_batch() <= 0:
             self._send_batch()

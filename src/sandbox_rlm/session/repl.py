@@ -110,8 +110,9 @@ class Repl:
         except (Ended, WorkerDied):
             raise
         except BaseException:
-            with contextlib.suppress(Ended, WorkerDied, StepFailed):  # Ctrl-C keeps the step's work too
-                self._settle(dispatch, inputs)
+            if dispatch.ending.is_finished:  # Ctrl-C keeps the step's work too
+                with contextlib.suppress(Ended, WorkerDied, StepFailed):
+                    self._settle(dispatch, inputs)
             raise
         done, body, unsaved = self._settle(dispatch, inputs)
         self._packages.compile_for_later_guests(done.uncompiled)
@@ -211,8 +212,6 @@ class Repl:
 
     def _settle(self, dispatch: Dispatch, inputs: Changes) -> tuple[Done, bytes, str | None]:
         """What follows a step. Gives its result, and the trouble with its outputs, if any."""
-        if not dispatch.ending.is_finished:
-            self.connection.raise_if_ended()
         ending = dispatch.ending.result
         if isinstance(ending, WorkerDied):
             self._live_output.catch_up()
