@@ -1,14 +1,14 @@
-"""The host's additions to the value rules: pydantic's text-like leaves, and advice for a DataFrame."""
+"""The host's additions to the value rules: pydantic's text-like leaves, arrays, and models as the prompt shows them."""
 
 import ipaddress
+from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
 import pydantic_core
 
-from .protocol import plain, values
+from .protocol import arrays, plain, values
 from .protocol.limits import MAX_INPUTS
-from .protocol.refusal import Unsendable
 
 # A fixed list, because pydantic-core would also drain an iterator or an open file.
 _TEXT_LEAVES = (
@@ -25,20 +25,18 @@ _TEXT_LEAVES = (
 def simplify(value: Any) -> Any:
     if isinstance(value, _TEXT_LEAVES) or plain.is_a(value, "pydantic.networks", "_BaseUrl", "_BaseMultiHostUrl"):
         return pydantic_core.to_jsonable_python(value, fallback=str)
-    if plain.is_a(value, "pandas", "DataFrame"):
-        raise Unsendable(
-            value,
-            "its type is DataFrame. Wrap it in a dspy.SandboxSerializable and set packages=['pandas'] "
-            '(docs/files-and-packages.md has one to copy), or pass df.to_dict("records").',
-        )
+    if plain.is_a(value, "numpy", "ndarray"):
+        return arrays.write(value)
+    if plain.has_fields(value) and not plain.has_own_form(value) and not isinstance(value, Enum):
+        return plain.fields(value, as_previewed=True)
     return plain.simplify(value)
 
 
 def dumps(value: Any, name: str, limit: int = MAX_INPUTS) -> bytes:
-    return values.dumps(value, name, limit, simplify, _write_json)
+    return values.dumps(value, name, limit, simplify, write_json)
 
 
-def _write_json(packed: Any) -> bytes:
+def write_json(packed: Any) -> bytes:
     try:
         return pydantic_core.to_json(packed, inf_nan_mode="constants")  # five times as fast as the json module
     except pydantic_core.PydanticSerializationError:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pydantic
 import pytest
+from dspy.adapters.utils import serialize_for_json
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -146,7 +147,29 @@ NOON = dt.datetime(2026, 1, 2, 12)
     ],
 )
 def test_richer_values_become_plain_ones(value, plain):
-    assert exactly(crossed(value)) == exactly(loads(host_values.dumps(value, "x"))) == exactly(plain)
+    assert exactly(crossed(value)) == exactly(plain)
+    if not isinstance(value, np.ndarray):  # from the host, an array stays one
+        assert exactly(loads(host_values.dumps(value, "x"))) == exactly(plain)
+
+
+class Order(pydantic.BaseModel, serialize_by_alias=True):
+    unit_price: int = pydantic.Field(serialization_alias="unitPrice")
+    account: Account
+
+    @pydantic.computed_field(alias="grandTotal")
+    def total(self) -> int:
+        return 2 * self.unit_price
+
+
+class MaskedOrder(Order):
+    login: Login
+
+
+def test_a_model_from_the_host_has_what_the_prompt_previews():
+    fields = {"unit_price": 2, "account": Account(userName="a", password="b")}
+    for order in (Order(**fields), MaskedOrder(**fields, login=Login(token="secret"))):
+        arrived = loads(host_values.dumps(order, "x"))
+        assert arrived == serialize_for_json(order) and arrived["grandTotal"] == 4
 
 
 @pytest.mark.parametrize(
@@ -158,7 +181,6 @@ def test_richer_values_become_plain_ones(value, plain):
         (Key, "type"),
         (1j, "complex"),
         (np.complex64(1), "complex"),
-        (pd.Series([1]), "Series"),
         (pydantic.SecretStr("s"), "SecretStr"),
         (pd.Timestamp(1), "nanoseconds"),
         (np.datetime64(1, "ns"), "datetime64"),

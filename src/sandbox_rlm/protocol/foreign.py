@@ -4,7 +4,8 @@ import datetime as dt
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .plain import is_a
+from .limits import MAX_INPUTS
+from .plain import Tagged, is_a
 from .refusal import Unsendable
 from .values import CARRIED, Simplify, check_keys, dumps, loads
 
@@ -19,11 +20,13 @@ class Rules(NamedTuple):
     def encode(self, their_encode: Callable[[Any], Any], value: Any) -> Any:
         plain = value
         try:
-            while type(plain) not in CARRIED and not self.is_its_own(plain):
+            while type(plain) not in CARRIED and type(plain) is not Tagged and not self.is_its_own(plain):
                 plain = self.simplify(plain)
             if type(plain) in (dict, set, frozenset):
                 check_keys(plain, self.simplify)
-            return {self.tag: _OURS, "json": dumps(plain).decode()} if _would_change(plain) else their_encode(plain)
+            if _would_change(plain):
+                return {self.tag: _OURS, "json": dumps(plain, limit=MAX_INPUTS, simplify=self.simplify).decode()}
+            return their_encode(plain)
         except Unsendable as refusal:
             refusal.inside(value, plain)
             raise
@@ -32,7 +35,12 @@ class Rules(NamedTuple):
         return loads(data["json"]) if type(data) is dict and data.get(self.tag) == _OURS else their_decode(data)
 
 
+def is_ours(data: object) -> bool:
+    """Whether `Rules.encode` wrote this part."""
+    return type(data) is dict and len(data) == 2 and type(data.get("json")) is str and _OURS in map(str, data.values())
+
+
 def _would_change(value: Any) -> bool:
     if isinstance(value, (dt.datetime, dt.time)):
         return bool(value.fold) or is_a(value.tzinfo, "zoneinfo", "ZoneInfo")
-    return type(value) is bytearray
+    return type(value) in (bytearray, Tagged)

@@ -1,4 +1,4 @@
-"""Reduces models, enums, arrays and subclasses to the types that the wire carries. It imports no library to do so."""
+"""Reduces models, enums, tables and subclasses to the types that the wire carries."""
 
 import datetime as dt
 import functools
@@ -28,8 +28,21 @@ _ARRAYS = [("pandas", "Index"), ("pandas.api.extensions", "ExtensionArray"), ("a
 _TOO_FINE = "Python's dates and times cannot hold it exactly. Round it to microseconds, or convert it to a string."
 
 
+class Tagged:
+    """A value in a form that the other side's `values.READERS[kind](of)` makes into an object again."""
+
+    def __init__(self, kind: str, of: Any) -> None:
+        self.kind, self.of = kind, of
+
+
 def simplify(value: Any) -> Any:
     """`value` one step plainer; what it contains is left alone. Nothing is consumed or turned into a repr."""
+    if has_own_form(value):
+        return value._for_sandbox()
+    if is_table(value):
+        from . import tables
+
+        return tables.write(value)
     if isinstance(value, Enum):
         return value.value
     if is_a(value, "numpy", "ndarray", "generic") and not isinstance(value, (str, bytes)):
@@ -40,8 +53,8 @@ def simplify(value: Any) -> Any:
         raise Unsendable(value, f"it is a {type(value).__name__} with nanoseconds. {_TOO_FINE}")
     if any(is_a(value, *array) for array in _ARRAYS):
         return value.tolist()
-    if hasattr(type(value), "__pydantic_fields_set__") or hasattr(type(value), "__dataclass_fields__"):
-        return _fields(value)
+    if has_fields(value):
+        return fields(value, as_previewed=False)
     for base, convert in _BASES.items():
         if isinstance(value, base):
             return convert(value)
@@ -56,6 +69,19 @@ def is_a(value: object, module: str, *classes: str) -> bool:
     """`isinstance` for classes that cannot have instances unless their module is already loaded."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))
+
+
+def has_own_form(value: object) -> bool:
+    """Its class has a method `_for_sandbox`, which gives a `Tagged`."""
+    return hasattr(type(value), "_for_sandbox")
+
+
+def is_table(value: object) -> bool:
+    return is_a(value, "pandas", "DataFrame", "Series")
+
+
+def has_fields(value: object) -> bool:
+    return hasattr(type(value), "__pydantic_fields_set__") or hasattr(type(value), "__dataclass_fields__")
 
 
 def _is_pandas_missing(value: object) -> bool:
@@ -90,10 +116,15 @@ def _from_numpy(value: Any) -> Any:
     return plain
 
 
-def _fields(value: Any) -> Any:
+def fields(value: Any, as_previewed: bool) -> Any:
+    """A model's or dataclass's. The prompt previews pydantic's dump, with its computed fields and aliases."""
     kind: Any = type(value)
+    config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
+    by_alias = as_previewed and config.get("serialize_by_alias", False)
     if _has_own_serializer(kind):  # it may hide a secret, or undo what a validator does
-        return kind.__pydantic_serializer__.to_python(value, by_alias=False, round_trip=True, warnings=False)
+        return kind.__pydantic_serializer__.to_python(
+            value, by_alias=None if as_previewed else False, round_trip=not as_previewed, warnings=False
+        )
     if getattr(kind, "__pydantic_root_model__", False):
         return value.root
     declared = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", {})
@@ -101,12 +132,21 @@ def _fields(value: Any) -> Any:
         names = [field.name for field in sys.modules["dataclasses"].fields(value)]
     else:
         names = list(declared)
-    fields = {
-        name: getattr(value, name)
+    found = {
+        (by_alias and getattr(declared.get(name), "serialization_alias", None)) or name: getattr(value, name)
         for name in names
-        if getattr(declared.get(name), "exclude", None) is not True and hasattr(value, name)
+        if hasattr(value, name) and not _is_excluded(declared.get(name), getattr(value, name))
     }
-    return fields | (getattr(value, "__pydantic_extra__", None) or {})
+    found |= getattr(value, "__pydantic_extra__", None) or {}
+    if as_previewed and (decorators := getattr(kind, "__pydantic_decorators__", None)):
+        for name, computed in decorators.computed_fields.items():
+            found[(by_alias and computed.info.alias) or name] = getattr(value, name)
+    return found
+
+
+def _is_excluded(field: Any, value: object) -> bool:
+    condition = getattr(field, "exclude_if", None)
+    return getattr(field, "exclude", None) is True or bool(condition and condition(value))
 
 
 @functools.lru_cache(maxsize=256)
@@ -126,10 +166,8 @@ def _has_own_serializer(kind: type) -> bool:
 
 
 def _advice(value: object) -> str:
-    if is_a(value, "pandas", "DataFrame"):
-        return 'Convert it first, as with df.to_dict("records").'
-    if is_a(value, "pandas", "Series"):
-        return "Convert it first, with .to_dict() or .tolist()."
+    if hasattr(value, "to_pandas"):
+        return "Convert it first, with .to_pandas()."
     if hasattr(value, "read"):
         return "Read it first, and pass the text or bytes."
     if hasattr(value, "__iter__"):

@@ -18,6 +18,8 @@ class Unsendable(TypeError):
     def inside(self, container: object, plain: Any) -> None:
         """Note that the trouble is in `container`, whose contents are `plain`."""
         inner = self._trail[-1]
+        if not isinstance(plain, (dict, list, tuple, set, frozenset)):
+            self._path.clear()  # the parts of a tagged form mean nothing to a user
         if isinstance(plain, dict):
             step = next((f"[{key!r:.60}]" for key, item in plain.items() if item is inner), "[<a key>]")
         elif isinstance(plain, (list, tuple)):

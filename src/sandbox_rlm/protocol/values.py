@@ -2,14 +2,16 @@
 
 import json
 import re
+from _pickle import PickleBuffer  # the `pickle` module would add a few milliseconds to every start
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from .leaves import LEAVES
 from .limits import MAX_DEPTH, MAX_INPUTS, MAX_MESSAGE
 from .lines import ProtocolError
-from .plain import simplify
+from .plain import Tagged, simplify
 from .refusal import TooDeep, TooLarge, Unsendable
 
 Simplify = Callable[[Any], Any]
@@ -19,7 +21,9 @@ _CONTAINERS = frozenset({list, dict, tuple, set, frozenset})
 _LITERALS = frozenset({float, bool, type(None)})
 CARRIED = _CONTAINERS | _LITERALS | LEAVES.keys()
 _LONGEST_PLAIN_INT = 63  # bits
-_WORTH_REMEMBERING = 4096
+_PACKABLE = CARRIED | {Tagged, PickleBuffer}  # a tagged form lends its memory as a buffer, which arrives as a bytearray
+_BINARY = frozenset({bytes, bytearray, PickleBuffer})
+LARGE_PART = 4096
 
 _has_surrogate = re.compile("[\ud800-\udfff]").search
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
@@ -38,7 +42,7 @@ def dumps(
 ) -> bytes:
     """`value` as UTF-8 JSON. Raises `Unsendable`, which calls the value `name`."""
     try:
-        encoded = write_json(_Packer(limit, simplify).pack(value, 0))
+        encoded = write_json(Packer(limit, simplify).pack(value, 0))
         if len(encoded) > limit:
             raise TooLarge(limit)
     except Unsendable as refusal:
@@ -62,6 +66,8 @@ def loads(text: str | bytes) -> Any:
     try:
         text = text if isinstance(text, str) else text.decode()
         return (_TAGGED if TAG in text else _UNTAGGED).decode(text)
+    except Unsendable:
+        raise
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
         raise ProtocolError(f"a malformed value ({type(error).__name__})") from None
 
@@ -79,15 +85,20 @@ def check_keys(container: Collection[Any], simplify: Simplify) -> None:
         raise Unsendable(container, f"its keys ({names}) have no distinct, hashable plain form. Use strings or tuples.")
 
 
-class _Packer:
+class Packer:
     """Checks a value and tags what needs it. Parts that are already JSON are passed on uncopied."""
 
-    def __init__(self, limit: int, simplify: Simplify) -> None:
+    def __init__(self, limit: int, simplify: Simplify, keeps_large_bytes: bool = False) -> None:
         self._limit = limit
+        self._keeps_large_bytes = keeps_large_bytes
         self._simplify = simplify
         self._size = 0  # never more than the JSON will take
         # A part that is shared many times over is walked once, so that `[big] * 10**9` is refused quickly.
         self._large: dict[tuple[int, int], tuple[Any, Any, int]] = {}
+
+    def large_parts(self) -> dict[int, int]:
+        """The least size of each large part of what `pack` gave, by its id."""
+        return {id(packed): size for _, packed, size in self._large.values()}
 
     def pack(self, value: Any, depth: int) -> Any:
         before = self._size
@@ -97,13 +108,18 @@ class _Packer:
         else:
             plain = value
             try:
-                while type(plain) not in CARRIED:
+                while type(plain) not in _PACKABLE:
                     plain = self._simplify(plain)
-                packed = self._container(plain, depth + 1) if type(plain) in _CONTAINERS else self._leaf(plain)
+                if type(plain) in _CONTAINERS:
+                    packed = self._container(plain, depth + 1)
+                elif type(plain) is Tagged:
+                    packed = {TAG: plain.kind, "of": self.pack(plain.of, depth + 1)}
+                else:
+                    packed = self._leaf(plain)
             except Unsendable as refusal:
                 refusal.inside(value, plain)
                 raise
-            if self._size - before > _WORTH_REMEMBERING:
+            if self._size - before > LARGE_PART:
                 self._large[id(value), depth] = value, packed, self._size - before
         if self._size > self._limit:
             raise TooLarge(self._limit)
@@ -111,10 +127,14 @@ class _Packer:
 
     def _leaf(self, value: Any) -> Any:
         kind = type(value)
-        if kind in (str, bytes, bytearray, int):
-            self._size += value.bit_length() // 4 if kind is int else len(value)
+        if kind is str or kind is int or kind in _BINARY:
+            size = len(value) if kind is str else value.bit_length() // 4 if kind is int else memoryview(value).nbytes
+            self._size += size
             if self._size > self._limit:
                 raise TooLarge(self._limit)
+            if self._keeps_large_bytes and kind in _BINARY and size > LARGE_PART:
+                return value
+            kind = bytearray if kind is PickleBuffer else kind
         if (
             kind in _LITERALS
             or (kind is int and value.bit_length() <= _LONGEST_PLAIN_INT)
@@ -142,8 +162,8 @@ class _Packer:
         copy = None
         for index, item in enumerate(items):
             item_kind = type(item)
-            if item_kind is str and item.isascii():
-                size += len(item)
+            if item_kind is str and item.isascii() and (length := len(item)) <= LARGE_PART:
+                size += length
             elif not (item_kind in _LITERALS or (item_kind is int and item.bit_length() <= _LONGEST_PLAIN_INT)):
                 packed = self.pack(item, depth)
                 if packed is not item:
@@ -161,15 +181,22 @@ def _is_text(text: str) -> bool:
     return text.isascii() or not _has_surrogate(text)
 
 
-def _untag(node: dict[str, Any]) -> Any:
-    return _READERS[node[TAG]](node["of"]) if TAG in node else node
+def untag(node: dict[str, Any]) -> Any:
+    return READERS[node[TAG]](node["of"]) if TAG in node else node
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+def _read_with_libraries(kind: str, of: Any) -> Any:
+    from . import tables
+
+    return tables.read(kind, of)
+
+
+READERS: dict[str, Callable[[Any], Any]] = {
+    **{kind: partial(_read_with_libraries, kind) for kind in ("DataFrame", "Series", "column", "ndarray", "missing")},
     **{kind.__name__: leaf.read for kind, leaf in LEAVES.items()},
     **{kind.__name__: kind for kind in (tuple, set, frozenset)},
     "dict": lambda flat: dict(zip(flat[::2], flat[1::2], strict=True)),
 }
 # `float` makes each NaN its own object, so a set keeps all of them.
 _UNTAGGED = json.JSONDecoder(parse_constant=float)
-_TAGGED = json.JSONDecoder(parse_constant=float, object_hook=_untag)
+_TAGGED = json.JSONDecoder(parse_constant=float, object_hook=untag)
