@@ -1,17 +1,20 @@
-"""What docs/your-own-backend.md claims of its example, beyond the behaviour suite."""
+"""What docs/your-own-backend.md claims of its example, beyond the behaviour suite, and what it claimed in 0.1.0."""
 
 import os
 import pickle
 import shutil
 import subprocess
+import sys
 import tempfile
+import time
 import uuid
 
 import psutil
 import pytest
 
+from tests.stored import backend_0_1
 from tests.support import eventually, terminal
-from tests.third_party import PLAIN_CHILD, bubblewrap, make_backend
+from tests.third_party import BACKEND, bubblewrap, make_backend
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +27,7 @@ def scratch(tmp_path, monkeypatch):
 @pytest.fixture(params=["plain", "bubblewrap"])
 def wrapper(request, tmp_path):
     if request.param == "plain":
-        return PLAIN_CHILD
+        return []
     if not shutil.which("bwrap") or subprocess.run([*bubblewrap(), "python3", "-V"], cwd=tmp_path).returncode:
         pytest.skip("bwrap does not work here")
     return bubblewrap()
@@ -36,7 +39,7 @@ def test_it_runs_steps_and_leaves_no_process_or_file(interpreters, wrapper, scra
     def marked():
         return [each for each in psutil.process_iter(["cmdline"]) if mark in (each.info["cmdline"] or ())]
 
-    box = interpreters(backend=pickle.loads(pickle.dumps(make_backend(wrapper))), files={"locked/a": b"a"})
+    box = interpreters(backend=pickle.loads(pickle.dumps(make_backend(*wrapper))), files={"locked/a": b"a"})
     assert box("len(text), open('locked/a').read()", {"text": "x" * 2**23}) == (2**23, "a")
     start = "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(300)', mark])"
     box(f"import os, subprocess, sys; os.chmod('locked', 0); child = {start}", {"mark": mark})
@@ -49,7 +52,7 @@ def test_it_runs_steps_and_leaves_no_process_or_file(interpreters, wrapper, scra
 @pytest.mark.parametrize("wrapper", ["bubblewrap"], indirect=True)
 def test_under_bubblewrap_the_guest_sees_nothing_of_the_host(interpreters, wrapper, tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_ONLY", "1")
-    box = interpreters(backend=make_backend(wrapper))
+    box = interpreters(backend=make_backend(*wrapper))
     box("import os, socket")
     assert box("os.path.exists(path), 'HOST_ONLY' in os.environ", {"path": str(tmp_path)}) == (False, False)
     assert box("os.readlink('/proc/self/ns/net')") != os.readlink("/proc/self/ns/net")
@@ -61,14 +64,22 @@ def test_it_refuses_what_it_cannot_honour(interpreters, options):
         interpreters(backend=make_backend(), **options).start()
 
 
-@pytest.mark.parametrize("wrapper", [[], "bwrap"])
-def test_it_needs_a_wrapper(wrapper):
-    with pytest.raises(ValueError, match="confines"):
-        make_backend(wrapper)
+def test_it_is_as_short_as_the_page_says():
+    assert len(list(filter(None, BACKEND.splitlines()))) == 29
 
 
 @pytest.mark.parametrize(("wrapper", "said"), [(["/no/such/wrapper"], "No such file"), (["false"], "exit status 1")])
 def test_a_broken_wrapper_is_reported_and_leaves_nothing(interpreters, scratch, wrapper, said):
     with terminal(said):
-        interpreters(backend=make_backend(wrapper)).start()
+        interpreters(backend=make_backend(*wrapper)).start()
+    assert list(scratch.iterdir()) == []
+
+
+def test_the_example_of_0_1_still_works(interpreters, scratch):
+    backend = backend_0_1.WrapperBackend(["env", f"PATH={os.path.dirname(sys.executable)}{os.pathsep}{os.defpath}"])
+    box = interpreters({"twice": lambda n: 2 * n}, backend=backend, files={"a": b"a"}, sandbox_timeout=0.2)
+    assert box("kept = twice(len(text)); kept, open('a').read()", {"text": "x" * 2**23}) == (2**24, "a")
+    time.sleep(1.2)  # its `renew` does nothing, since nothing expires; a lease is at least a second
+    assert box("kept") == 2**24
+    box.shutdown()
     assert list(scratch.iterdir()) == []

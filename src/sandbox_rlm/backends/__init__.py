@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ..log import logger
 from .base import Backend, BackendError, DiskFull, Listing, Receiver, Sandbox, SandboxGone, Spec, Throttled, TryAgain
+from .containers import DockerBackend, KubernetesBackend, PodmanBackend
 from .e2b import E2BBackend
 from .local import LocalBackend
 from .superserve import SuperserveBackend
@@ -14,9 +15,12 @@ __all__ = [
     "Backend",
     "BackendError",
     "DiskFull",
+    "DockerBackend",
     "E2BBackend",
+    "KubernetesBackend",
     "Listing",
     "LocalBackend",
+    "PodmanBackend",
     "Receiver",
     "Sandbox",
     "SandboxGone",
@@ -26,7 +30,14 @@ __all__ = [
     "TryAgain",
 ]
 
-BY_NAME: dict[str, Callable[[], Backend]] = {"local": LocalBackend, "e2b": E2BBackend, "superserve": SuperserveBackend}
+BY_NAME: dict[str, Callable[[], Backend]] = {
+    "local": LocalBackend,
+    "docker": DockerBackend,
+    "podman": PodmanBackend,
+    "kubernetes": KubernetesBackend,
+    "e2b": E2BBackend,
+    "superserve": SuperserveBackend,
+}
 _CHOICE = "SANDBOX_RLM_BACKEND"
 
 
@@ -52,7 +63,7 @@ def resolve(choice: str | Backend | None) -> Backend:
 def check_fit(choice: str | Backend | None, template: str | None, network: bool) -> None:
     """Refuse options that the backend could only ignore."""
     if template is not None and choice is not None and name_of(choice) == "local":
-        raise ValueError(f"The local backend has no templates. Remove template={template!r}, or use a cloud backend.")
+        raise ValueError(f"The local backend has no templates. Remove template={template!r}, or use another backend.")
     if getattr(choice, "allow_out", None) is not None and not network:
         raise ValueError("allow_out narrows a network that is on. Set network=True as well.")
     if template is not None and getattr(choice, "snapshot", None):

@@ -1,0 +1,231 @@
+"""Kubernetes, through kubectl.
+
+A sandbox is a Job with one pod. The Job's deadline is the lease, so the cluster enforces it, out of the guest's reach.
+`create` returns once the pod is admitted, and `run` waits for it to start: a pod has to stay pending for an autoscaler
+to add a node.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import math
+import re
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from ..base import BackendError, Listing, Sandbox, SandboxGone, Spec, Throttled, TryAgain
+from . import manifests, scripts
+from .base import CHECK_THE_IMAGE, NEEDS_PYTHON, ContainerBackend, ContainerSandbox, check_name
+from .program import Diagnosis, Program
+
+_POLL_SECONDS = 0.3
+_ADMISSION_SECONDS = 2
+_QUIET_SECONDS = 5
+_NO_CLUSTER = "Check that `kubectl version` reaches your cluster."
+_UNREACHABLE = "refused|no such host"
+_LOST = (
+    r"\bEOF\b|connection reset|broken pipe|connection lost|closed|timeout|timed out|unable to connect|GOAWAY|"
+    "InternalError|ServiceUnavailable|unable to handle the request|Conflict|status unknown for quota"
+)
+_DIAGNOSES: Sequence[Diagnosis] = [
+    ("exceeded quota", Throttled, "Run fewer calls at once, or raise the namespace's ResourceQuota."),
+    ("TooManyRequests", Throttled, ""),
+    (r'namespaces "\S+" not found', BackendError, "Create the namespace, or name another."),
+    (r'(jobs.batch|pods) "\S+" not found', SandboxGone, ""),
+    ("RuntimeClass", BackendError, "`kubectl get runtimeclass` shows the names that runtime_class can have."),
+    ("cannot [a-z]+ resource", BackendError, "Ask for the Role in the manual's page on containers."),
+    (
+        "must be logged in|Unauthorized|x509|getting credentials|context .* (not found|not exist)",
+        BackendError,
+        _NO_CLUSTER,
+    ),
+    ("context was not found", BackendError, "`kubectl config get-contexts` shows the names that context can have."),
+    (
+        "is forbidden: (?!status unknown)|is invalid|BadRequest|denied the",
+        BackendError,
+        "Change the backend's settings.",
+    ),
+    (_UNREACHABLE, BackendError, _NO_CLUSTER),
+    (_LOST, TryAgain, ""),
+]
+# Once there is a sandbox, a cluster that does not answer is worth waiting for.
+_LATER_DIAGNOSES: Sequence[Diagnosis] = [(_UNREACHABLE, TryAgain, ""), *_DIAGNOSES]
+
+
+@dataclasses.dataclass(kw_only=True)
+class KubernetesBackend(ContainerBackend):
+    """A pod for each sandbox.
+
+    Args:
+        context: By default, kubectl's current one.
+        namespace: By default, the context's.
+        runtime_class: The name of a RuntimeClass, for gVisor or Kata.
+        pod: A part of a Pod manifest to merge into ours, such as `{"spec": {"nodeSelector": {"pool": "batch"}}}`.
+    """
+
+    context: str | None = None
+    namespace: str | None = None
+    runtime_class: str | None = None
+    pod: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    name = "kubernetes"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("context", "namespace", "runtime_class"):
+            check_name(name, getattr(self, name))
+        parts = self.pod.items() if isinstance(self.pod, Mapping) else [("", None)]
+        if not all(key in ("metadata", "spec") and isinstance(part, Mapping) for key, part in parts):
+            raise ValueError('pod must be a dict with "metadata", "spec" or both: {"spec": {"nodeSelector": {...}}}.')
+        try:
+            self.pod = json.loads(json.dumps(self.pod))
+        except TypeError as error:
+            raise TypeError(f"pod must hold only what JSON can: {error}.") from None
+
+    async def create(self, spec: Spec) -> Sandbox:
+        name = f"sandbox-rlm-{uuid.uuid4().hex[:16]}"
+        template = manifests.pod(self, spec, self.pod)
+        if self.runtime_class:
+            template["spec"]["runtimeClassName"] = self.runtime_class
+        kubectl = _kubectl(self.context, self.namespace)
+        # A Job reports a pod that is refused only later, in an event. A trial gets the answer at once.
+        pod = manifests.merged(template, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}})
+        trial = ["create", "--dry-run=server", "--filename=-", "--output=jsonpath={.metadata.namespace}"]
+        namespace = await kubectl.ask(*trial, stdin=json.dumps(pod))
+        # The user may switch to another context while the sandbox lives. Inside a cluster there is none.
+        context = self.context or await kubectl.ask("config", "view", "--output=jsonpath={.current-context}")
+        kubectl = _kubectl(context, namespace, _LATER_DIAGNOSES)
+        job = manifests.job(name, spec, template)
+        await kubectl.ask("create", "--validate=false", "--filename=-", stdin=json.dumps(job))
+        sandbox = _Pod(self, kubectl, name, spec)
+        try:
+            while not await sandbox.is_admitted():
+                await kubectl.ask(*trial, stdin=json.dumps(pod))  # another pod may have taken the last of the quota
+                if sandbox.age > 10 * _ADMISSION_SECONDS:
+                    raise TryAgain("The cluster made no pod for the Job. `kubectl get events` may say why.")
+        except BackendError:
+            await sandbox.close()
+            raise
+        return sandbox
+
+    def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
+        selector = ",".join(map("=".join, tags.items()))
+        answer = _kubectl(self.context, self.namespace).ask_blocking("get", "jobs", "-ojson", f"--selector={selector}")
+        jobs = [job["metadata"] for job in json.loads(answer)["items"]]
+        return [
+            Listing(job["name"], job.get("labels", {}), datetime.fromisoformat(job["creationTimestamp"]))
+            for job in jobs
+        ]
+
+    def delete(self, sandbox_id: str) -> None:
+        _kubectl(self.context, self.namespace).ask_blocking(*_deletion(sandbox_id))
+
+
+class _Pod(ContainerSandbox):
+    def __init__(self, backend: KubernetesBackend, kubectl: Program, name: str, spec: Spec) -> None:
+        super().__init__(backend, kubectl, name, spec)
+        self.must_shut_sockets = not spec.network
+        self._began = time.monotonic()
+        self._running_pod: str | None = None
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._began
+
+    async def is_admitted(self) -> bool:
+        until = self.age + _ADMISSION_SECONDS
+        while not (pod := await self._look()) and self.age < until:
+            await asyncio.sleep(_POLL_SECONDS)
+        return bool(pod)
+
+    async def renew(self, seconds: int) -> None:
+        # The deadline counts from the Job's start.
+        patch = json.dumps({"spec": {"activeDeadlineSeconds": math.ceil(self.age) + seconds}})
+        await self._program.ask("patch", "job", self.id, "--type=merge", f"--patch={patch}")
+        if self._running_pod:
+            self._check_alive(await self._look())
+
+    async def close(self) -> None:
+        await self._disconnect()
+        await self._program.ask(*_deletion(self.id))
+
+    async def _exec_python(self) -> list[str]:
+        self._running_pod = self._running_pod or await self._wait_until_running()
+        client = [*scripts.PYTHON, scripts.source("pod_client")]
+        return ["exec", "--stdin", "--quiet", f"--container={manifests.GATEWAY}", self._running_pod, "--", *client]
+
+    def _exit_status(self, status: int, complaint: str) -> int:
+        if ended := re.search(r"command terminated with exit code (\d+)$", complaint):
+            return int(ended[1])
+        # kubectl may exit with 0 when its connection is cut.
+        raise self._program.error(complaint, otherwise=TryAgain)
+
+    async def _look(self) -> dict[str, Any] | None:
+        answer = await self._program.ask("get", "pods", "-ojson", f"--selector=job-name={self.id}")
+        return next(iter(json.loads(answer)["items"]), None)
+
+    async def _wait_until_running(self) -> str:
+        """A wait of more than a few seconds is left to the caller, who is told what it is for."""
+        until = self.age + _QUIET_SECONDS
+        while True:
+            pod = self._check_alive(await self._look())
+            name, status = str(pod["metadata"]["name"]), pod["status"]
+            states = _states(pod)
+            if states and all("running" in state for state in states):
+                return name
+            for state in states:
+                self._check_can_start(state.get("waiting", {}))
+            for condition in status.get("conditions", []):
+                if condition.get("reason") == "Unschedulable":
+                    raise Throttled(f"No node can take the pod: {condition.get('message')}")
+            if self.age > until:
+                raise Throttled(f"The pod {name} has not started yet. {await self._last_event(name)}".strip())
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _check_can_start(self, waiting: Mapping[str, str]) -> None:
+        reason, message = waiting.get("reason", ""), waiting.get("message", "")
+        if "Image" in reason and not re.search("QPS exceeded|toomanyrequests|too many requests", message, re.I):
+            raise BackendError(f"Could not pull {self.image} ({reason}): {message}. {CHECK_THE_IMAGE}")
+        if reason.endswith("Error"):
+            raise BackendError(f"The pod cannot start ({reason}): {message}.")
+
+    def _check_alive(self, pod: dict[str, Any] | None) -> dict[str, Any]:
+        if not pod or "deletionTimestamp" in pod["metadata"]:
+            raise SandboxGone("The pod was deleted.")
+        endings = [state["terminated"] for state in _states(pod) if "terminated" in state]
+        if pod["status"].get("phase") == "Failed" and "reason" in pod["status"]:
+            endings.insert(0, pod["status"])
+        if not endings:
+            return pod
+        reason, message = endings[0].get("reason"), endings[0].get("message", "").strip()[-500:]
+        how = f"The pod ended ({reason}). {message}".strip()
+        if re.search("executable|This is Python", message):
+            raise BackendError(f"{how} {NEEDS_PYTHON}")
+        raise SandboxGone(f"{how} {self.memory_advice}" if reason == "OOMKilled" else how)
+
+    async def _last_event(self, pod: str) -> str:
+        """Such as: Pulling image "python"."""
+        with contextlib.suppress(BackendError):
+            answer = await self._program.ask("get", "events", "-ojson", f"--field-selector=involvedObject.name={pod}")
+            if events := json.loads(answer)["items"]:
+                return str(events[-1].get("message", ""))
+        return ""
+
+
+def _states(pod: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of our own containers, the guest's first."""
+    states = {each["name"]: each["state"] for each in pod["status"].get("containerStatuses", [])}
+    return [states[name] for name in (manifests.GUEST, manifests.GATEWAY) if name in states]
+
+
+def _kubectl(context: str | None, namespace: str | None, diagnoses: Sequence[Diagnosis] = _DIAGNOSES) -> Program:
+    options = [f"--{name}={value}" for name, value in (("context", context), ("namespace", namespace)) if value]
+    return Program("kubectl", diagnoses, options)
+
+
+def _deletion(name: str) -> list[str]:
+    return ["delete", "--wait=false", "--ignore-not-found", "--", "job", name]

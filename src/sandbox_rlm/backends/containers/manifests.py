@@ -1,0 +1,112 @@
+"""The Pod and the Job of a Kubernetes sandbox."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from ..base import Spec
+from . import scripts
+from .base import DEFAULT_IMAGE, SCRATCH, ContainerBackend
+
+GUEST, GATEWAY = "sandbox", "gateway"
+_KEPT_SECONDS = 5  # long enough to read why a pod ended
+_VERSION_CHECK = """\
+import sys
+if sys.version_info < (3, 10):
+    sys.exit("This is Python %d.%d." % sys.version_info[:2])
+"""
+_IDLE = "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit()); signal.pause()"
+
+
+def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A pod's metadata and spec, with the user's `settings` laid over them."""
+    image = spec.template or DEFAULT_IMAGE
+    # Pods have no cap on processes. The kernel has one for each user, so each sandbox is a user of its own.
+    user = 10_000 + secrets.randbelow(50_000)
+    sources = [_VERSION_CHECK, scripts.source("pod_init")]
+    if not spec.network:
+        sources.insert(1, scripts.source("seccomp", "sandbox_rlm.guest") + "\nshut_sockets()")
+    # A node may kill the whole container at its limit, so a process gets a MemoryError somewhat before that.
+    process_bytes = caps.memory_mb * 2**20 * 7 // 8
+    # Each is compiled in its turn, so that a Python that is too old gets to say so.
+    init = ["\n".join(f"exec({source!r})" for source in sources), str(process_bytes), str(caps.processes or 0)]
+    guest = _container(GUEST, image, init) | {
+        "resources": {
+            "requests": {"cpu": str(min(caps.cpus or 1, 0.1)), "memory": f"{min(caps.memory_mb, 512)}Mi"},
+            "limits": {"memory": f"{caps.memory_mb}Mi"} | ({"cpu": str(caps.cpus)} if caps.cpus else {}),
+        },
+        "volumeMounts": [{"name": "scratch", "mountPath": SCRATCH}],
+    }
+    gateway = _container(GATEWAY, image, [_IDLE]) | {
+        "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "1", "memory": "128Mi"}}
+    }
+    ours = {
+        "metadata": {
+            "labels": dict(spec.tags),
+            "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"},
+        },
+        "spec": {
+            "containers": [guest, gateway],
+            # A full volume on disk gets its pod evicted. In memory, the write fails.
+            "volumes": [
+                {"name": "scratch", "emptyDir": {"medium": "Memory", "sizeLimit": f"{caps.scratch_size_mb}Mi"}}
+            ],
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": user,
+                "runAsGroup": user,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 1,
+        },
+    }
+    return dict(merged(ours, settings))
+
+
+def job(name: str, spec: Spec, template: Mapping[str, Any]) -> dict[str, Any]:
+    """Unlike a pod's, a Job's deadline can be raised, counts while the pod is pending, and leaves no object."""
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "labels": dict(spec.tags)},
+        "spec": {
+            "activeDeadlineSeconds": spec.lease,
+            "ttlSecondsAfterFinished": _KEPT_SECONDS,
+            "backoffLimit": 0,
+            "template": template,
+        },
+    }
+
+
+def merged(ours: Any, theirs: Any) -> Any:
+    """Mappings merge, and `None` removes a key. Lists whose items all have names merge by name."""
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        both = {**ours, **{key: merged(ours.get(key), value) for key, value in theirs.items()}}
+        return {key: value for key, value in both.items() if value is not None}
+    if _is_named_list(ours) and _is_named_list(theirs):
+        return list(merged(*({item["name"]: item for item in items} for items in (ours, theirs))).values())
+    return theirs
+
+
+def _is_named_list(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) and "name" in item for item in value)
+
+
+def _container(name: str, image: str, script: list[str]) -> dict[str, Any]:
+    return {
+        "name": name,
+        "image": image,
+        "command": [*scripts.PYTHON, *script],
+        "workingDir": "/",
+        # This file is on the node's disk, has no cap and ends up in the pod's status. Here the guest cannot reach it.
+        "terminationMessagePath": "/root/termination-log",
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+    }

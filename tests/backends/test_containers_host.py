@@ -1,0 +1,60 @@
+"""The host's side of the container backends. It needs no engine and no fixture of ours, so it runs on Windows too."""
+
+import asyncio
+import os
+import pickle
+import sys
+
+import pytest
+
+from sandbox_rlm import SandboxInterpreter
+from sandbox_rlm.backends import DockerBackend, KubernetesBackend, PodmanBackend, Throttled
+from sandbox_rlm.backends.containers import scripts
+from sandbox_rlm.backends.containers.program import Program, ignore
+from tests.support import terminal
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "said"),
+    [
+        (DockerBackend, {"memory_mb": "4g"}, "whole number"),
+        (DockerBackend, {"cpus": float("nan")}, "cpus must be from"),
+        (PodmanBackend, {"processes": 1}, "processes must be from 32"),
+        (PodmanBackend, {"memory_mb": 512, "scratch_mb": 512}, "part of memory_mb"),
+        (DockerBackend, {"runtime": ""}, "must be a name"),
+        (KubernetesBackend, {"namespace": 1}, "must be a string"),
+        (KubernetesBackend, {"pod": {"nodeSelector": {}}}, '"metadata", "spec" or both'),
+        (KubernetesBackend, {"pod": {"spec": {"a": {1}}}}, "only what JSON can"),
+    ],
+)
+def test_bad_settings_are_refused(kind, settings, said):
+    with pytest.raises((TypeError, ValueError), match=said):
+        kind(**settings)
+
+
+@pytest.mark.parametrize("kind", [DockerBackend, PodmanBackend, KubernetesBackend])
+def test_a_missing_program_is_named(kind, monkeypatch, tmp_path):
+    backend = pickle.loads(pickle.dumps(kind(cpus=0.5)))
+    assert repr(backend).startswith(f"{kind.__name__}(memory_mb=4096, cpus=0.5")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with terminal("no `(docker|podman|kubectl)` on the PATH. Install it"):
+        SandboxInterpreter(backend=backend).start()
+
+
+def test_a_program_gets_its_arguments_and_input_unchanged_and_can_be_killed():
+    python = Program(sys.executable, [("quota", Throttled, "Wait.")], ["-c"])
+    echo = "import sys; sys.stdout.buffer.write(sys.argv[1].encode() + sys.stdin.buffer.read())"
+    argument, data = scripts.source("launch") + '%PATH% "é" \\', os.urandom(10**6).hex() + "\r\n\n"
+
+    async def use():
+        assert await python.ask(echo, argument, stdin=data) == argument + data
+        with pytest.raises(Throttled, match=r"over quota\. Wait\."):
+            await python.ask("raise SystemExit('over quota')", stdin=data)
+        process = await python.start(["import time; time.sleep(600)"], ignore, ignore)
+        writing = asyncio.create_task(process.write(data.encode()))
+        await process.kill()
+        await writing
+        assert await process.wait() != 0
+
+    asyncio.run(use())
+    assert python.ask_blocking(echo, argument) == argument
