@@ -196,7 +196,7 @@ def test_list_and_reap(engine, contained, capsys):
         return capsys.readouterr().out
 
     box = contained()
-    box.start()
+    box("1")
     assert f"{box.sandbox_id}  {box.session_id}" in command("list")
     assert "matches" in command("reap", "--session", box.session_id, "--older-than", "1h")
     assert "Deleted 1 of 1" in command("reap", "--session", box.session_id)
