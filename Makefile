@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench soak cluster-soak
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/service_logs.py $(ARGS)
@@ -20,6 +20,9 @@ bench: $(VENV)/.has-bench
 
 soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
+
+cluster-soak: $(VENV)/.has-test
+	$(BIN)/python -m tests.benchmarks.containers $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -11,6 +11,7 @@ from dspy.utils import DummyLM
 
 from sandbox_rlm import SandboxInterpreter
 from tests import third_party
+from tests.engines import plugin as engines
 from tests.model_server import model_server
 from tests.standins import StandIn
 from tests.support import eventually
@@ -22,7 +23,8 @@ hypothesis.settings.register_profile("quick", derandomize=True, database=None, d
 hypothesis.settings.load_profile("quick")
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser, pluginmanager):
+    pluginmanager.register(engines)
     parser.addoption("--hosted", choices=CLOUDS, help="run the behaviour suite on the real service, which is billed")
 
 
@@ -33,7 +35,9 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "backend_name" in metafunc.fixturenames:
+    if "backend_name" in metafunc.fixturenames and (engine := engines.chosen(metafunc.config)):
+        metafunc.parametrize("backend_name", [engines.Engine(engine).name])
+    elif "backend_name" in metafunc.fixturenames:
         hosted = metafunc.config.getoption("hosted")
         # The manual's example backend has to pass the behaviour suite as well.
         extra = ["third-party"] if metafunc.module.__name__.startswith("tests.behaviour.") else []
@@ -80,10 +84,12 @@ def provider(request, standins):
 
 
 @pytest.fixture
-def backend(backend_name):
+def backend(backend_name, request):
     """What to pass as `backend=`."""
     if backend_name == "third-party":
         return third_party.make_backend()
+    if engines.chosen(request.config) and (engine := request.getfixturevalue("engine")).is_gvisor:
+        return engine.backend()
     return backend_name
 
 

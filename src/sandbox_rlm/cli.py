@@ -26,7 +26,7 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _RETRY_SECONDS = 5
 _NOTHING_TO_LIST = (
     "The {} backend leaves nothing to list or reap: its sandboxes end with the program that made them.\n"
-    "To look at a cloud, add --backend e2b or --backend superserve, or set SANDBOX_RLM_BACKEND."
+    "To look elsewhere, add --backend e2b, --backend docker or the like, or set SANDBOX_RLM_BACKEND."
 )
 
 
@@ -185,9 +185,9 @@ def _parser() -> argparse.ArgumentParser:
     option("--lease", metavar="TIME", type=_wait, default="20s", help="the lease to outlive (default: %(default)s)")
     option("--timeout", metavar="TIME", type=_wait, default="60s", help="the limit on each wait (default: %(default)s)")
 
-    command("list", _list, "Show the cloud sandboxes that sandbox-rlm made.")
+    command("list", _list, "Show the sandboxes that sandbox-rlm made.")
 
-    option = command("reap", _reap, "Delete cloud sandboxes that sandbox-rlm made, even if they are in use.")
+    option = command("reap", _reap, "Delete sandboxes that sandbox-rlm made, even if they are in use.")
     option("--session", metavar="TAG", type=_not_blank, help="those with exactly this session_id")
     option("--older-than", metavar="AGE", type=_duration, help="those created longer ago than 90s, 30m, 2h, 1d, ...")
     option("--all", action="store_true", help="all of them")

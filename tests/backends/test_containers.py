@@ -208,8 +208,9 @@ def test_list_and_reap(engine, contained, capsys):
 
 @pytest.mark.engines("docker", "podman", "kubernetes")
 def test_doctor(engine, capsys):
-    assert cli.main(["doctor", "--backend", engine.name, "--lease", "8s", "--timeout", "150s", "--json"]) == 0
-    assert {check["status"] for check in json.loads(capsys.readouterr().out)["checks"]} == {"passed"}
+    assert cli.main(["doctor", "--backend", engine.name, "--lease", "12s", "--timeout", "150s", "--json"]) == 0
+    others = [check["name"] for check in json.loads(capsys.readouterr().out)["checks"] if check["status"] != "passed"]
+    assert others == ([] if engine.cluster else ["network"])
 
 
 def fails_quickly(box, said):

@@ -14,6 +14,7 @@ from dspy_monty_interpreter import MontyInterpreter
 
 from examples.samples import generate_logs
 from sandbox_rlm import SandboxInterpreter
+from tests.benchmarks.containers import docker
 from tests.standins import StandIn
 
 PEERS = {"ours": SandboxInterpreter.factory(backend="local"), "Local": dspy.LocalInterpreter, "Monty": MontyInterpreter}
@@ -183,7 +184,7 @@ def scale():
 
 
 if __name__ == "__main__":
-    parts = {"local": local, "scale": scale, "clouds": clouds}
+    parts = {"local": local, "scale": scale, "clouds": clouds, "docker": docker}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -1,6 +1,8 @@
-"""Docker's rows of `make bench`, and the soak on a cluster."""
+"""Docker's rows of `make bench`, and `make cluster-soak`."""
 
+import argparse
 import collections
+import logging
 import os
 import pathlib
 import random
@@ -87,3 +89,11 @@ def cluster_soak(context, calls=200, threads=32, quota=8):
         assert answers == [f"{n + 3}:echo {n}" for n in range(calls)] and set(asked.values()) == {1}
         eventually(lambda: not cluster.objects(), 60)
         print(f"kubernetes: {calls} right answers in {seconds:.0f} s, {cluster.link.cuts} connections cut, no pod left")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Many calls on a cluster, under a quota and with connections cut.")
+    parser.add_argument("context")
+    parser.add_argument("--calls", type=int, default=200)
+    logging.getLogger("sandbox_rlm").setLevel(logging.ERROR)
+    cluster_soak(**vars(parser.parse_args()))

@@ -127,6 +127,7 @@ class PodmanBackend(_EngineBackend):
 
 class _Container(ContainerSandbox):
     is_nearby = True
+    why_sockets_open = "Sockets open in a container, which has no interface but its own loopback."
     _watchdog: Process
 
     async def start(self, command: Sequence[str], lease: int) -> None:
