@@ -1,4 +1,4 @@
-"""Does what docs/your-own-backend.md asks of a wrapper, but confines nothing. Only the tests' own code runs under it."""
+"""Does what docs/your-own-backend.md asks of a wrapper, but confines nothing. Only the tests' code runs under it."""
 
 import contextlib
 import os
