@@ -1,5 +1,6 @@
 """Run the code that `dspy.RLM` writes in a real sandbox: E2B, Superserve or a confined local process."""
 
+from .async_call import asyncify
 from .interpreter import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter
 
-__all__ = ["E2BInterpreter", "SandboxInterpreter", "SuperserveInterpreter"]
+__all__ = ["E2BInterpreter", "SandboxInterpreter", "SuperserveInterpreter", "asyncify"]

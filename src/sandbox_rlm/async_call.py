@@ -1,6 +1,7 @@
 """`asyncify`: a call that runs on a thread, uses its caller's event loop for async tools, and can be cancelled."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
@@ -9,7 +10,7 @@ import dspy
 from dspy.utils.callback import BaseCallback
 
 from .lifecycle import Ended
-from .session import Session
+from .session import Session, called_from
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +40,14 @@ def asyncify(program: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     return run_async
 
 
+def serving_the_caller(session: Session) -> contextlib.AbstractContextManager[None]:
+    """Tie `session` to the `asyncify` call that this thread works for, if any, and its tools to the caller's loop."""
+    call: AsyncCall | None = getattr(dspy.settings, _SETTING, None)
+    if call:
+        call.add(session)
+    return called_from(call.loop if call else None)
+
+
 class AsyncCall(BaseCallback):
     """One call of an `asyncify` function. Any thread may use it."""
 
@@ -47,11 +56,6 @@ class AsyncCall(BaseCallback):
         self._lock = threading.Lock()  # guards what follows
         self._sessions: set[Session] = set()
         self._is_cancelled = False
-
-    @staticmethod
-    def current() -> "AsyncCall | None":
-        call: AsyncCall | None = dspy.settings.get(_SETTING)
-        return call
 
     def add(self, session: Session) -> None:
         """Have `session` end if the call is cancelled."""
@@ -68,13 +72,10 @@ class AsyncCall(BaseCallback):
         for session in sessions:  # closing waits for the deletion, which the loop must not
             threading.Thread(target=_close, args=(session,), daemon=True).start()
 
-    def raise_if_cancelled(self) -> None:
+    def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
         """The error is no `Exception`, so neither DSPy nor the program takes it for a failure to recover from."""
         if self._is_cancelled:
             raise asyncio.CancelledError
-
-    def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        self.raise_if_cancelled()
 
 
 def _close(session: Session) -> None:

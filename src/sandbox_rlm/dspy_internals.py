@@ -4,11 +4,12 @@ No module or class of DSPy's is changed.
 """
 
 import functools
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import dspy
@@ -96,6 +97,37 @@ def keep_value_rules(tools: Mapping[str, Tool]) -> None:
     rules = value_rules(sys.modules[BRIDGE], simplify)
     wire.encode = functools.partial(rules.encode, wire.encode)
     wire.decode = functools.partial(rules.decode, wire.decode)
+
+
+def await_sub_agents_tools(tools: Mapping[str, Tool], run: Callable[[Tool, list[Any], dict[str, Any]], Any]) -> None:
+    """For a sub-agent or a nested RLM, DSPy refuses an async tool or runs it on a new loop. Have `run` wait for it.
+
+    As with the encoder, the changes go on an object that DSPy made for this one call.
+    """
+
+    def plain(tool: Tool) -> Tool:
+        if isinstance(tool, dspy.Tool):
+            copy: Tool = tool.model_copy(update={"func": plain(tool.func)})
+            return copy
+        if not (inspect.iscoroutinefunction(tool) or inspect.iscoroutinefunction(type(tool).__call__)):
+            return tool
+        return functools.wraps(tool)(lambda *args, **kwargs: run(tool, list(args), kwargs))
+
+    bridge: Any = _bridge_session(tools) or getattr(tools.get("__dspy_call__"), "__self__", None)  # or DSPy 3.4's
+    if hasattr(bridge, "_tools") and not hasattr(bridge, "_awaits_tools"):
+        bridge._awaits_tools = True
+        bridge._tools = {name: plain(tool) for name, tool in bridge._tools.items()}
+        if hasattr(bridge, "_interpreter"):  # all that it is used for is to look tools up
+            bridge._interpreter = SimpleNamespace(tools={name: plain(tool) for name, tool in tools.items()})
+
+
+def declared_arguments(tool: Tool) -> list[str] | None:
+    """An MCP tool's function takes any arguments and drops the positional ones. Only its `dspy.Tool` has the names."""
+    if _defined_as(tool).endswith((".invoke", ".entrypoint")):
+        tool = inspect.getclosurevars(tool).nonlocals.get("tool", tool)
+    if isinstance(tool, dspy.Tool) and _defined_as(inspect.unwrap(tool.func)).startswith("convert_mcp_tool."):
+        return list(tool.args or ())
+    return None
 
 
 def model_keys(tools: Mapping[str, Tool], error: BaseException | None = None) -> Iterator[str]:

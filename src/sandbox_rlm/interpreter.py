@@ -12,6 +12,7 @@ from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
 from dspy.utils import callback
 
 from . import backends, dspy_internals
+from .async_call import serving_the_caller
 from .configurable import Configurable
 from .dspy_internals import Tool
 from .lifecycle import Ended
@@ -60,14 +61,14 @@ class SandboxInterpreter(Configurable):
     @with_callbacks
     def start(self) -> None:
         """Get the sandbox ready, unless it already is."""
-        with self._as_dspy_errors():
+        with self._as_dspy_errors(), serving_the_caller(self._session):
             self._session.start()
 
     @with_callbacks
     def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
         """Assign `variables` afresh and run `code`. docs/errors-and-limits.md lists the results and errors."""
         stop = StopRequest()
-        with self._as_dspy_errors():
+        with self._as_dspy_errors(), serving_the_caller(self._session):
             self._session.raise_if_unusable()
             try:
                 if not self._session.claim(stop):
@@ -158,6 +159,7 @@ class SandboxInterpreter(Configurable):
         if uncallable := [name for name, tool in tools.items() if not callable(tool)]:
             raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
         dspy_internals.keep_value_rules(tools)
+        dspy_internals.await_sub_agents_tools(tools, run_tool)
         fields, caller = _field_names(self.output_fields), dspy_internals.caller(code, variables)
         return Step(code, variables, fields, tools, self.invoke_tool, caller, stop)
 

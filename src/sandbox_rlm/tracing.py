@@ -7,10 +7,19 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
+from .protocol.messages import Done
+
 if TYPE_CHECKING:
     from opentelemetry import trace
 
 Value = str | int | bool | None
+
+_STEP_OUTCOMES = {"printed": "ok", "value": "ok", "submitted": "submitted", "raised": "raised", "syntax": "raised"}
+
+
+def outcome_of(done: Done) -> str:
+    """Always a word of ours, since the guest could put anything in its own."""
+    return "stopped" if done.interrupted and done.outcome != "submitted" else _STEP_OUTCOMES.get(done.outcome, "failed")
 
 
 class Tracer:

@@ -36,6 +36,7 @@ class Connection:
         """The start, each transfer and each reconnection may take `patience` seconds."""
         self.patience = patience
         self.start_deadline = self.deadline()
+        self.tracer = manager.tracer
         self._manager = manager
         self._loop = LoopThread(self._live, self._clean_up, self.fail)
         self._ready: Pending[Ready] = Pending()

@@ -24,6 +24,7 @@ from ..protocol.lines import ProtocolError
 from ..protocol.messages import Ready, decode, opening
 from ..protocol.states.connection import ConnectionState, Silence
 from ..protocol.stream import Stream
+from ..tracing import Span
 from . import loader
 
 _MAX_BACKLOG = 2 * MAX_LINE
@@ -52,6 +53,7 @@ class Transport:
         self._directory_name = f".sandbox-rlm-{uuid.uuid4().hex[:12]}"
         self._attempts = 0
         self._relay: str | None = None
+        self._outage: Span | None = None
 
     @property
     def is_attached(self) -> bool:
@@ -75,6 +77,7 @@ class Transport:
             raise ConnectionLost(f"Lost the connection to the sandbox. {error} Raise start_timeout.") from None
         finally:
             self._state.handle("close")
+            self._end_outage("failed")
 
     async def _connect(self) -> None:
         """Serve one connection to its end. One that did no good counts as a failed attempt, so that we back off."""
@@ -90,6 +93,7 @@ class Transport:
                 await self._manager.raise_if_gone()
                 raise ConnectionLost(f"Lost the connection to the sandbox: {error}") from None
             if attempt.ready.is_set():
+                self._outage = self._manager.tracer.background_span("reconnect")
                 logger.warning("Lost the connection to %s, and will make another: %s", self._manager, error)
             if not attempt.was_of_use:
                 raise
@@ -156,8 +160,13 @@ class Transport:
         if self._stream.has_data_to_write:
             self._has_data.set()
 
+    def _end_outage(self, outcome: str) -> None:
+        if self._outage:
+            self._outage.end(outcome=outcome)
+
     def _attach(self, ready: Ready) -> None:
         self._state.handle("ready")
+        self._end_outage("ok")
         if ready.relay == self._relay:
             self._stream.reconnect()
             logger.info("Reconnected to %s", self._manager)

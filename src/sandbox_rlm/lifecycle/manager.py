@@ -11,6 +11,7 @@ import anyio
 
 from ..backends.base import Backend, BackendError, CanList, CanRenew, Sandbox, Spec, Throttled, TryAgain
 from ..log import logger
+from ..tracing import Tracer, Value
 from .lease import Lease
 from .retry import retrying
 
@@ -29,6 +30,7 @@ class SandboxManager:
     def __init__(self, backend: Backend, spec: Spec, lease_seconds: float) -> None:
         self.sandbox: Sandbox | None = None
         self.lease = Lease(lease_seconds)
+        self.tracer = Tracer(self._identity)
         self._backend = backend
         tags = {**spec.tags, **OURS, _START_TAG: uuid.uuid4().hex}
         self._spec = dataclasses.replace(spec, tags=tags, idempotency_key=uuid.uuid4().hex)
@@ -119,6 +121,10 @@ class SandboxManager:
             for found in self._backend.list({_START_TAG: self._spec.tags[_START_TAG]}):
                 if not (self.sandbox and found.id == self.sandbox.id):
                     self._backend.delete(found.id)
+
+    def _identity(self) -> dict[str, Value]:
+        sandbox_id = self.sandbox.id if self.sandbox else None
+        return {"backend": self._backend.name, "sandbox_id": sandbox_id, "session_id": self._spec.tags[SESSION_TAG]}
 
     def __str__(self) -> str:
         ids = f"sandbox_id={self.sandbox.id if self.sandbox else None}, session_id={self._spec.tags[SESSION_TAG]}"

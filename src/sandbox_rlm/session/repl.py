@@ -13,6 +13,7 @@ from ..log import logger
 from ..options import Options
 from ..protocol.limits import MiB
 from ..protocol.messages import NO_BODY, Done, Execute, encode
+from ..tracing import Span, outcome_of
 from ..transfer import files, uploads
 from ..transfer.inputs import Changes, Inputs
 from ..transfer.outputs import Outputs
@@ -76,10 +77,12 @@ class Repl:
     def _run_or_recover(self, step: Step, options: Options) -> Result:
         while True:
             try:
-                result = self._run(step, options)
+                with self.connection.tracer.span("step", is_setup=step.is_setup, code_chars=len(step.code)) as span:
+                    result = self._run(step, options, span)
             except WorkerDied as death:
                 logger.warning("The worker in %s died (%s). Starting another.", self.connection, death.how)
-                report = self._recover(death, step, options)
+                with self.connection.tracer.span("restart"):
+                    report = self._recover(death, step, options)
                 if step.is_setup:  # it is no step of the model's, and DSPy would carry on without it
                     continue
                 raise StepFailed(death.printed, report) from None
@@ -95,13 +98,13 @@ class Repl:
     def close(self, reason: Ended) -> None:
         self.connection.end(reason)
         self._finalizer.detach()  # the reason's traceback would now keep everything alive
-        self._tools.close_nested_sandboxes()
+        self._tools.close()
         self.connection.wait_until_deleted()
         self._packages.close()
         self._inputs.forget()
         self._setups, self._last_variables = [], {}
 
-    def _run(self, step: Step, options: Options) -> Result:
+    def _run(self, step: Step, options: Options, span: Span) -> Result:
         """Run a step in the worker that is set up, and save its outputs."""
         inputs = self._inputs.changes(step.variables)
         dispatch = self._dispatch(step, inputs, options, self._worker)
@@ -115,6 +118,8 @@ class Repl:
                     self._settle(dispatch, inputs)
             raise
         done, body, unsaved = self._settle(dispatch, inputs)
+        span.set(input_bytes=sum(inputs.sizes.values()), printed_chars=len(done.text), result_bytes=len(body))
+        span.set(outcome=outcome_of(done))
         self._packages.compile_for_later_guests(done.uncompiled)
         if done.outcome == "submitted":
             trouble = unsaved and f"{unsaved} Then call SUBMIT again."

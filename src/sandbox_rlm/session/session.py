@@ -153,7 +153,8 @@ class Session:
         with self._lock:
             self.raise_if_unusable()  # it may have been shut down before there was anything to close
             self._repl = repl = Repl(connection, options, outputs, self._tree)
-        repl.start(options, self._tree.longest_quota_wait)
+        with connection.tracer.span("start"):
+            repl.start(options, self._tree.longest_quota_wait)
 
     def _has_expired(self) -> bool:
         """It asks the guest, since once a step has been sent there is no telling whether it ran."""

@@ -1,13 +1,11 @@
 """Serves the guest's calls, each on a thread of its own and in the context of whoever called `execute`."""
 
-import asyncio
 import contextlib
 import contextvars
 import functools
-import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import dspy_internals, keys, values
@@ -21,7 +19,7 @@ from ..protocol.messages import Answer, Call, Need, encode
 from ..protocol.values import loads
 from ..transfer import uploads
 from ..transfer.packages import Packages
-from . import signatures
+from . import async_tools, signatures
 from .nesting import SessionTree
 from .step import Step
 
@@ -40,11 +38,11 @@ class ToolAborted(Ended):
 
 
 def run_tool(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    async def wait_for(awaitable: Awaitable[Any]) -> Any:
-        return await awaitable
-
-    result = signatures.call(tool, args, kwargs)
-    return asyncio.run(wait_for(result)) if inspect.isawaitable(result) else result
+    if args and (names := dspy_internals.declared_arguments(tool)) is not None:
+        if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
+            raise TypeError(f"The tool takes each of these arguments once, and no others: {', '.join(names)}.")
+        args, kwargs = [], dict(zip(names, args, strict=False)) | kwargs
+    return async_tools.run(lambda: signatures.call(tool, args, kwargs))
 
 
 class _Calls:
@@ -53,6 +51,7 @@ class _Calls:
     def __init__(self) -> None:
         self.slots = threading.Semaphore(MAX_CALLS_AT_ONCE)
         self.unanswered: list[int] = []  # their sizes
+        self.async_tools = async_tools.AsyncTools()
 
 
 class ToolServer:
@@ -75,8 +74,14 @@ class ToolServer:
         self._serve(need.id, len(body), "the list of packages", ship, step, context)
 
     def leave_calls_behind(self) -> None:
-        """Python cannot stop a running tool. Those of a stopped step run on, without taking slots from later ones."""
-        self._calls = _Calls()
+        """Only async tools can be stopped. The rest of a stopped step's run on, without taking later ones' slots."""
+        left, self._calls = self._calls, _Calls()
+        left.async_tools.cancel()
+
+    def close(self) -> None:
+        """Like `close_nested_sandboxes`, this is for any thread but the loop's."""
+        self._calls.async_tools.cancel()
+        self.close_nested_sandboxes()
 
     def forget_worker(self) -> None:
         """The next worker numbers its calls afresh, and must not get this one's answers."""
@@ -100,6 +105,7 @@ class ToolServer:
             raise ProtocolError("a flood of calls")
 
         def on_tool_thread() -> None:
+            calls.async_tools.adopt_from_this_context()
             try:
                 with calls.slots:
                     failed, body, pieces = self._result_of(work, name, step.tools)

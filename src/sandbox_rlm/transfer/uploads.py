@@ -43,6 +43,7 @@ class ChunkedUpload:
         self._names: list[str] = []
         self._uploads: collections.deque[Pending[bytes | OSError]] = collections.deque()
         self._speak_at = time.monotonic() + _QUIET_SECONDS
+        self._span = connection.tracer.span("upload", what=what)
 
     def tell(self) -> int:
         return self._written
@@ -61,6 +62,7 @@ class ChunkedUpload:
         if self._buffer:
             self._send()
         self._wait_until_only(0)
+        self._span.end(bytes=self._written)
         return self._names
 
     def abandon(self) -> None:
@@ -80,15 +82,22 @@ class ChunkedUpload:
         self._names.append(name)
 
     def _wait_until_only(self, remaining: int) -> None:
-        while len(self._uploads) > remaining:
-            self._connection.finishes_by(self._uploads[0], min(self._speak_at, self._until))
-            if time.monotonic() >= self._speak_at:
-                logger.warning("Uploading %s to the sandbox: %.1f MiB so far", self._what, self._written / MiB)
-                self._speak_at = time.monotonic() + 5 * _QUIET_SECONDS
-            reply = self._connection.wait(self._uploads.popleft(), self._until, f"upload {self._what}")
-            if isinstance(reply, OSError):
-                self.abandon()
-                raise reply
+        try:
+            while len(self._uploads) > remaining:
+                self._wait_for_oldest()
+        except BaseException as error:
+            self._span.end(error, bytes=self._written)
+            raise
+
+    def _wait_for_oldest(self) -> None:
+        self._connection.finishes_by(self._uploads[0], min(self._speak_at, self._until))
+        if time.monotonic() >= self._speak_at:
+            logger.warning("Uploading %s to the sandbox: %.1f MiB so far", self._what, self._written / MiB)
+            self._speak_at = time.monotonic() + 5 * _QUIET_SECONDS
+        reply = self._connection.wait(self._uploads.popleft(), self._until, f"upload {self._what}")
+        if isinstance(reply, OSError):
+            self.abandon()
+            raise reply
 
 
 def _compression_pays(data: bytes) -> bool:
