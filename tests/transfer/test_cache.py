@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from sandbox_rlm.cache_location import shared_directory
 from sandbox_rlm.transfer import bytecode, cache
+from tests.backends.kernels import NO_NAMESPACES, patch_launcher
 from tests.support import error_of, eventually
 from tests.transfer.wheels import make_wheel
 
@@ -74,15 +76,23 @@ def test_builders_that_race_end_up_with_one_entry(root, monkeypatch):
     assert len(list(root.glob("*-*"))) == 1
 
 
-def test_local_guests_share_compiled_packages_and_cannot_change_them(interpreters, tmp_path):
-    wheel = make_wheel(tmp_path, "kept")
+@pytest.mark.parametrize("namespaces", [True, False] if sys.platform == "linux" else [True])
+def test_local_guests_share_compiled_packages_and_cannot_change_them(namespaces, interpreters, tmp_path, monkeypatch):
+    if not namespaces:
+        patch_launcher(monkeypatch, tmp_path, NO_NAMESPACES)
+    wheel = make_wheel(tmp_path, "kept", files={"tool.py": "def main(): print('ran')"}, scripts="tool = tool:main")
     first = interpreters(packages=[wheel])
     module, compiled = map(Path, first("import fcntl, kept, os; [kept.__file__, kept.__spec__.cached]"))
     assert module.is_relative_to(shared_directory()) and compiled.exists()
-    for attack in ("open(kept.__file__, 'w')", "os.unlink(kept.__spec__.cached)", "open(kept.__file__ + 'c', 'w')"):
-        assert re.search("Permission denied|Read-only", error_of(first, attack))
+    for change in ("open(kept.__file__, 'w')", "os.unlink(kept.__spec__.cached)", "open(kept.__file__ + 'c', 'w')"):
+        assert re.search("PermissionError|Read-only", error_of(first, change))
+    before = module.stat().st_ctime_ns
+    for change in ("os.chmod(kept.__file__, 0)", "os.utime(kept.__file__, (0, 0))"):
+        first(f"try: {change}\nexcept OSError: pass")
+    assert module.stat().st_ctime_ns == before
     first("seal = open(path); fcntl.flock(seal, fcntl.LOCK_EX)", {"path": str(module.parents[1] / "seal")})
-    assert interpreters(packages=[wheel])("import kept; [kept.__file__, kept.version]") == [str(module), "1.0"]
+    second = interpreters(packages=[wheel])
+    assert second("import kept, subprocess; [kept.__file__, subprocess.getoutput('tool')]") == [str(module), "ran"]
 
 
 def test_the_host_compiles_what_a_local_guest_had_to_and_nothing_private(root, interpreters, tmp_path, monkeypatch):

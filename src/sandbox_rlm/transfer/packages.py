@@ -58,7 +58,7 @@ class Packages:
             pins = self._wheels(guest, until).resolve(wanted, list(together.values()), {})
             layers, names = self._ship(pins, guest, until), list(pins)
         else:  # they may be on no index, so they only narrow later choices
-            self._fixed += [f"{r.name}{r.specifier}" for r in map(Requirement, wanted) if guest.satisfies([r.name])]
+            self._fixed += map(requirements.as_constraint, wanted)
         self._install(layers or [Layer(None, [], names)], until)
 
     def ensure(self, wanted: Sequence[str], until: float) -> None:

@@ -65,6 +65,12 @@ def names(packages: Iterable[Package]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def as_constraint(text: str) -> str:
+    requirement = Requirement(text)
+    requirement.extras = set()
+    return str(requirement)
+
+
 def without_credentials(text: str) -> str:
     return re.sub(r"(://[^\s?]*)\?[^\s`'\")]+", r"\1?***", re.sub(r"://[^\s/]*@", "://***@", text))
 
@@ -143,8 +149,7 @@ def _read_line(line: str, requested: Requested, files: tuple[Path, ...]) -> None
         text, *hashes = re.split(r"\s+--hash[\s=]+", value)
         _add(item := _parse(text), requested, files)
         if hashes and isinstance(item, Requirement):
-            item.extras = set()
-            requested.constraints.append(" --hash=".join([str(item), *hashes]))
+            requested.constraints.append(" --hash=".join([as_constraint(text), *hashes]))
     elif option in ("-r", "--requirement"):
         _read_file((files[-1].parent / value).resolve(), requested, files)
     elif option in ("-c", "--constraint"):
