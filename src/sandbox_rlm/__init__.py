@@ -1,6 +1,7 @@
 """Run the code that `dspy.RLM` writes in a real sandbox: E2B, Superserve or a confined local process."""
 
 from .async_call import asyncify
+from .fields.tables import DataFrame
 from .interpreter import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter
 
-__all__ = ["E2BInterpreter", "SandboxInterpreter", "SuperserveInterpreter", "asyncify"]
+__all__ = ["DataFrame", "E2BInterpreter", "SandboxInterpreter", "SuperserveInterpreter", "asyncify"]

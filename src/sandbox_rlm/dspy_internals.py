@@ -20,10 +20,11 @@ from .values import simplify
 Tool = Callable[..., Any]
 
 _NESTED_CALL = "dspy.primitives.facade", "_run"
+_RLM_START = "dspy.predict.rlm", "_prepare_serializable_vars"
 # The functions that call `execute`, and whether the code is set-up.
 _CALL_SITES = {
     ("dspy.predict.rlm", "_execute_code"): False,
-    ("dspy.predict.rlm", "_prepare_serializable_vars"): True,
+    _RLM_START: True,
     ("dspy.primitives.facade", "install"): True,
     ("dspy.predict.flex.bridge", "forward"): False,
     _NESTED_CALL: False,
@@ -57,6 +58,33 @@ def caller(code: str, variables: Mapping[str, Any]) -> Caller | None:
         return Caller(is_setup and not split_prelude(code)[0], {})
     forward = next((frame for frame in (nearest, *frames) if frame.f_code.co_name in ("forward", "aforward")), None)
     return Caller(_CALL_SITES[site], forward.f_locals if forward else {})
+
+
+@dataclass(frozen=True)
+class RlmCall:
+    inputs: dict[str, Any]  # those that it will pass at every step
+    outputs: dict[str, Any]  # each field's annotation
+    variables: list[Any]  # how its prompt will describe the inputs; the list is this one call's own
+
+
+def starting_rlm() -> RlmCall | None:
+    """The RLM call that has just called `start`, which is the last thing that it does before it asks its model."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (_module_of(frame), frame.f_code.co_name) == _RLM_START and frame.f_back:
+            forward = frame.f_back.f_locals
+            is_sent_once = getattr(sys.modules[_RLM_START[0]], "_crosses_wire", _is_serializable)
+            inputs = {name: value for name, value in forward.get("input_args", {}).items() if not is_sent_once(value)}
+            return RlmCall(inputs, output_annotations(forward), forward.get("variables", []))
+    return None
+
+
+def output_annotations(forward_locals: Mapping[str, Any]) -> dict[str, Any]:
+    signature = getattr(forward_locals.get("self"), "signature", None)
+    return {name: field.annotation for name, field in getattr(signature, "output_fields", {}).items()}
+
+
+def _is_serializable(value: object) -> bool:
+    return isinstance(value, dspy.SandboxSerializable)
 
 
 def is_own_import(code: str) -> bool:

@@ -11,10 +11,11 @@ from typing import Any, ClassVar, Self, TypeVar, Unpack, cast
 from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
 from dspy.utils import callback
 
-from . import backends, dspy_internals
+from . import backends, call_start, dspy_internals
 from .async_call import serving_the_caller
 from .configurable import Configurable
 from .dspy_internals import Tool
+from .fields import tables
 from .lifecycle import Ended
 from .options import OPTION_NAMES, OptionValues
 from .protocol.limits import MAX_CODE
@@ -63,6 +64,8 @@ class SandboxInterpreter(Configurable):
         """Get the sandbox ready, unless it already is."""
         with self._as_dspy_errors(), serving_the_caller(self._session):
             self._session.start()
+            if call := dspy_internals.starting_rlm():
+                self._prepare(call)
 
     @with_callbacks
     def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
@@ -145,6 +148,16 @@ class SandboxInterpreter(Configurable):
         else:
             self.start()
 
+    def _prepare(self, call: dspy_internals.RlmCall) -> None:
+        stop = StopRequest()
+        try:
+            if self._session.claim(stop):
+                step = self._check("", call.inputs, stop)
+                self._session.prepare_call(step, call_start.packages_for_outputs(call))
+                call_start.mend_previews(call)
+        finally:
+            self._session.release(stop)
+
     def _check(self, code: object, variables: object, stop: StopRequest) -> Step:
         """DSPy changes the tools and fields after construction, in a nested call to what a guest sent."""
         if not isinstance(code, str) or len(code) > MAX_CODE:
@@ -161,7 +174,8 @@ class SandboxInterpreter(Configurable):
         dspy_internals.keep_value_rules(tools)
         dspy_internals.await_sub_agents_tools(tools, run_tool)
         fields, caller = _field_names(self.output_fields), dspy_internals.caller(code, variables)
-        return Step(code, variables, fields, tools, self.invoke_tool, caller, stop)
+        text_fields = [field["name"] for field in self.output_fields or () if field.get("type") == "str"]
+        return Step(code, variables, fields, tools, self.invoke_tool, caller, stop, text_fields)
 
     @contextlib.contextmanager
     def _as_dspy_errors(self) -> Iterator[None]:
@@ -205,11 +219,22 @@ def _interpret(step: Step, result: Result) -> Any:
         raise Ended(f"DSPy could not be imported in the sandbox.\n{text}\n")
     if outcome in ("raised", "not run"):
         raise CodeExecutionError(text)
-    value, fields = loads(result.body), ["output"] if step.fields is None else step.fields
+    try:
+        return _read_value(step, outcome, loads(result.body))
+    except Unsendable as refusal:  # a table that this host cannot read
+        raise CodeExecutionError(f"The step ran, but {refusal}") from None
+
+
+def _read_value(step: Step, outcome: str, value: Any) -> Any:
+    fields = ["output"] if step.fields is None else step.fields
     if outcome == "value" and step.fields is None:
         return value
     if outcome == "submitted" and type(value) is list and len(value) == len(fields):
-        return FinalOutput(dict(zip(fields, value, strict=True)))
+        answer = dict(zip(fields, value, strict=True))
+        annotations = dspy_internals.output_annotations(step.caller.locals if step.caller else {})
+        if trouble := tables.check_submitted(answer, dict.fromkeys(step.text_fields, str) | annotations):
+            raise CodeExecutionError(f"SUBMIT: {trouble}")
+        return FinalOutput(answer)
     raise ProtocolError("a malformed result")
 
 

@@ -46,7 +46,7 @@ def test_values_arrive_as_themselves_by_every_route(make):
 
 def test_host_objects_arrive_plain(make):
     person = Person(name="A", born=dt.date(2000, 1, 2), scores={1: 0.5}, site="https://example.com/")
-    value = [Team(person, Colour.RED), np.arange(3), np.int64(3), pd.Timestamp("2026-01-02"), pd.NA]
+    value = [Team(person, Colour.RED), pd.Index(range(3)), np.int64(3), pd.Timestamp("2026-01-02"), pd.NA]
     value += [pathlib.PurePosixPath("/a/b"), ipaddress.ip_address("::1")]
     lead = {"name": "A", "born": dt.date(2000, 1, 2), "scores": {1: 0.5}, "site": "https://example.com/"}
     plain = [{"lead": lead, "colour": "red"}, [0, 1, 2], 3, dt.datetime(2026, 1, 2), None, "/a/b", "::1"]
@@ -76,8 +76,8 @@ def test_anything_else_is_refused_with_its_type_and_place(make):
     assert "output['a'][1] cannot cross" in error_of(box, "SUBMIT({'a': [0, range(3)]})")
     with terminal(r"xs\[0\].*list_iterator"):
         box("x = 2", {"xs": [numbers]})
-    with terminal("DataFrame.*SandboxSerializable"):
-        box("x = 2", {"table": pd.DataFrame({"a": [1]})})
+    with terminal("table.*the column 'a'"):
+        box("x = 2", {"table": pd.DataFrame({"a": [1, "one"]})})
     assert box("x") == 1 and list(numbers) == [1, 2]
 
 

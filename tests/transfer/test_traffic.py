@@ -32,9 +32,9 @@ def test_an_input_is_sent_once_compressed_and_again_only_when_it_changes(cloud, 
     assert box("rows[0]['id'] is False and len(logs)", inputs) == len(LOGS)
 
 
-def test_the_guest_drops_its_copy_of_an_input_that_is_no_longer_passed(box):
+def test_the_guest_holds_one_copy_of_an_input(box):
     count = "import gc; sum(type(thing) is list and thing[:1] == [marker] for thing in gc.get_objects())"
-    assert box(count, {"xs": ["marked"], "marker": "marked"}) >= 2
+    assert box(count, {"xs": ["marked"], "marker": "marked"}) == 1
     box("1")
     assert box(count.replace("thing[:1] == [marker]", "len(thing) == 1 and thing[0] == marker")) == 1
 

@@ -6,7 +6,7 @@ import io
 import os
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from ..protocol import values
 
@@ -31,12 +31,15 @@ class Inbox:
         with collector_paused():
             return values.loads(text)
 
+    def open(self, source: bytes | list[str]) -> IO[bytes]:
+        """Bytes that came in a message, or pieces, as one file. The pieces stay."""
+        return io.BytesIO(source) if isinstance(source, bytes) else io.BufferedReader(_Chain(map(self._read, source)))
+
     def unpack(self, pieces: list[str], target: str) -> None:
         """Extract a tar archive, holding one piece of it at a time."""
         import tarfile
 
-        stream = io.BufferedReader(_Chain(map(self._read, pieces)))
-        with tarfile.open(fileobj=stream, mode="r|*") as archive:
+        with tarfile.open(fileobj=self.open(pieces), mode="r|*") as archive:
             archive.extraction_filter = lambda member, _: member  # the host wrote it
             archive.extractall(target)
         self.discard(pieces)

@@ -1,56 +1,129 @@
-"""Keeps each input as the host sent it, and gives every step a copy of its own."""
+"""Gives every step its inputs as the host sent them, while holding only one copy of each.
 
+Theory of operation. The original of a large input stays on disk. After each step a fingerprint shows whether the live
+value was changed, and only then is it let go and read again. If there is no room for that, the step runs without the
+input, so that it can free some memory. It never runs with a changed one.
+"""
+
+import contextlib
+import os
+import threading
 from typing import Any
 
+from ..protocol import batches, fingerprint, plain, values
+from ..protocol.limits import MiB
 from ..protocol.messages import Execute
+from ..protocol.refusal import Unsendable
 from .inbox import Inbox, collector_paused
+from .memory import Gauge
 
-_MAY_CHANGE = frozenset({list, dict, set, bytearray, tuple})  # a tuple through what it holds
+_ABSENT = object()
+_UNCHANGEABLE = frozenset({str, bytes, int, float, bool, type(None)})
+_ROOM_TO_LEAVE = 32 * MiB
+_LOOK_EVERY = MiB // 4
+
+
+class _Input:
+    def __init__(self, version: int, source: bytes | list[str]) -> None:
+        self.version, self.source = version, source
+        self.value: Any = _ABSENT
+        self._mark: fingerprint.Fingerprint | None = None
+        self._is_ascii = True
+
+    def read(self, inbox: Inbox, gauge: Gauge) -> None:
+        with inbox.open(self.source) as file, collector_paused():
+            reader = batches.Reader(file, _Allowance(gauge).expect)
+            value = reader.read()
+        self._is_ascii = reader.is_ascii
+        if type(value) not in _UNCHANGEABLE:
+            self._mark = fingerprint.take(value, _simplify, float("inf"), not self._is_ascii)
+        self.value = value
+
+    def drop_if_changed(self) -> bool:
+        """Gives whether it is known to have changed. One that cannot be checked is dropped too."""
+        if self.value is _ABSENT or type(self.value) in _UNCHANGEABLE:
+            return False
+        value, self.value = self.value, _ABSENT
+        with contextlib.suppress(MemoryError):
+            if self._mark and fingerprint.take(value, _simplify, self._mark.length, not self._is_ascii) == self._mark:
+                self.value = value
+            return self._mark is not None and self.value is _ABSENT
+        return False
 
 
 class Inputs:
-    def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
-        self._originals: dict[str, Any] = {}
-        self._copies: dict[str, Any] = {}
-        self._replaced: list[Any] = []
+    def __init__(self, inbox: Inbox, gauge: Gauge, namespace: dict[str, Any]) -> None:
+        self.lacking: dict[str, str] = {}  # as in `Done`
+        self._inbox, self._gauge, self._namespace = inbox, gauge, namespace
+        self._inputs: dict[str, _Input] = {}
+        self._our_threads = threading.active_count()
+        self._may_change_between_steps = False
 
-    def assign(self, namespace: dict[str, Any], step: Execute, body: bytes) -> None:
-        for name in self._originals.keys() - (set(step.inputs) - set(step.changed)):
-            del self._originals[name]
-            self._copies.pop(name, None)
-        if step.changed:
-            for name in step.changed:
-                namespace.pop(name, None)  # make room before the new value is read
-            self._originals.update(zip(step.changed, self._inbox.value(body, step.pieces), strict=True))
-        self._copy_missing()
-        self._replaced = [namespace.get(name) for name in self._copies]
-        namespace.update(self._copies)
-        self._copies = {}
+    def assign(self, step: Execute, body: bytes) -> None:
+        """Raises `FileNotFoundError` if an original has been deleted, so that the host can send it again."""
+        self.lacking = {}
+        self._inputs = {name: held for name, held in self._inputs.items() if step.inputs.get(name) == held.version}
+        for name, source in (values.loads(body) or {}).items():
+            self._inputs.setdefault(name, _Input(step.inputs[name], source))
+        for name in step.inputs:
+            held = self._inputs.get(name)
+            if held and self._may_change_between_steps:
+                held.drop_if_changed()
+            if not held or held.value is _ABSENT:
+                self._namespace.pop(name, None)  # makes room, and leaves nothing stale
+        for name, held in self._inputs.items():
+            if held.value is _ABSENT:
+                self._read(name, held)
+            if held.value is not _ABSENT:
+                self._namespace[name] = held.value
+        if "gone" in self.lacking.values():
+            raise FileNotFoundError("an input's copy on disk has been deleted")
 
-    def prepare_next_step(self) -> None:
-        """Free the last copies and make the next ones while the model thinks."""
-        self._replaced = []
-        self._copy_missing()
+    def review(self) -> tuple[list[str], bool]:
+        """After a step: the inputs that it assigned or changed, and whether any may have changed in place."""
+        self._may_change_between_steps = threading.active_count() > self._our_threads
+        present = {name: held for name, held in self._inputs.items() if held.value is not _ABSENT}
+        assigned = {name for name, held in present.items() if self._namespace.get(name, _ABSENT) is not held.value}
+        altered = [name for name, held in present.items() if held.drop_if_changed() or name in assigned]
+        return altered, any(held.value is _ABSENT for held in present.values())
 
-    def _copy_missing(self) -> None:
-        if missing := [name for name in self._originals if name not in self._copies]:
-            with collector_paused():
-                for name in missing:
-                    self._copies[name] = _copy(self._originals[name])
+    def _read(self, name: str, held: _Input) -> None:
+        try:
+            held.read(self._inbox, self._gauge)
+        except MemoryError:
+            self.lacking[name] = "memory"
+        except FileNotFoundError:
+            self.lacking[name] = "gone"
+        except Exception as error:
+            self.lacking[name] = error.reason if isinstance(error, Unsendable) else repr(error)
 
 
-def _copy(value: Any) -> Any:
-    """Like `deepcopy`, but several times faster. Strings are shared, so a copy of text costs no memory."""
-    kind = type(value)
-    if kind is dict:
-        copy = value.copy()
-        for key, item in value.items():
-            if type(item) in _MAY_CHANGE:
-                copy[key] = _copy(item)
-        return copy
-    if kind is list or kind is tuple:
-        if _MAY_CHANGE.isdisjoint(map(type, value)):
-            return value[:]
-        return kind(map(_copy, value))
-    return value.copy() if kind in _MAY_CHANGE else value
+class _Allowance:
+    """Stops a read before the kernel would kill the worker for it."""
+
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._unchecked = 0
+        self._least_room: float | None = None
+
+    def expect(self, size: int) -> None:
+        self._unchecked += size
+        if self._unchecked >= _LOOK_EVERY:
+            self._unchecked, room = 0, self._gauge.room(os.getpid())
+            # Memory that Python has freed is not counted as room, so a read may begin with little and use none.
+            self._least_room = self._least_room or min(_ROOM_TO_LEAVE, room / 2)
+            if room - size < self._least_room:
+                raise MemoryError
+
+
+def _simplify(value: Any) -> Any:
+    """Only for what an input can hold as it arrives. Anything else is a change."""
+    if plain.is_a(value, "numpy", "ndarray"):
+        from ..protocol import arrays
+
+        return arrays.write(value)
+    if plain.is_a(value, "pathlib", "PurePath"):
+        return str(value)
+    if plain.is_table(value) or plain.has_own_form(value):
+        return plain.simplify(value)
+    raise TypeError(type(value))

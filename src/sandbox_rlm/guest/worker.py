@@ -9,7 +9,7 @@ import types
 import warnings
 from typing import Any, NoReturn
 
-from ..protocol import errors, values
+from ..protocol import errors, libraries, values
 from ..protocol.clip import Clip
 from ..protocol.messages import NO_BODY, Answer, Done, Execute, Request
 from ..protocol.refusal import Unsendable
@@ -38,7 +38,6 @@ class Worker:
         self._phase = shared_phase
         inbox = Inbox(directory)
         self._link = Link(reads, writes, on_unclaimed=inbox.discard)
-        self._inputs = Inputs(inbox)
         self._files = Files(inbox)
         self._stubs = Stubs(self._link, inbox)
         self._importer = Importer(self._link, inbox, self._stubs)
@@ -46,6 +45,8 @@ class Worker:
         self._reserve = memory.Reserve(gauge)
         self._is_in_model_code = False
         self._link.listen(self._answer)
+        self._inputs = Inputs(inbox, gauge, self._namespace)
+        libraries.providers.append(self._importer.require)
         self._checkpoint = Checkpoint(directory, self._namespace, gauge)
         origin.follow_threads()
         memory.volunteer_for_oom_killer()
@@ -67,7 +68,6 @@ class Worker:
         signal.signal(signal.SIGINT, self._on_signal)
         signal.signal(memory.LOW_MEMORY, self._on_signal)
         self._importer.between_steps()
-        self._inputs.prepare_next_step()
         self._checkpoint.forget_all_but_the_last()
 
     def _serve_step(self, step: Execute, body: bytes) -> None:
@@ -76,18 +76,22 @@ class Worker:
         if self._link.is_forked:
             os._exit(0)  # the child of an os.fork() ran on to the end of the step
         outputs = self._files.outputs_if_changed() if step.watch_outputs else None
+        altered, changed_in_place = self._inputs.review()
+        if changed_in_place:
+            self._checkpoint.expect_any_change()  # a variable may hold a part of that input
         # A long save goes on while the model thinks. A short one comes first, which leaves no moment without it.
         saves_first = self._checkpoint.is_quick
         if step.checkpoint and saves_first:
             self._checkpoint.save(step.step, cell)
-        self._link.send(Done(step.step, outcome, _clipped(text), outputs, self._importer.take_uncompiled()), body)
+        done = Done(step.step, outcome, _clipped(text), outputs, self._importer.take_uncompiled())
+        self._link.send(done._replace(altered_inputs=altered, lacking_inputs=self._inputs.lacking), body)
         if step.checkpoint and not saves_first:
             self._checkpoint.save(step.step, cell)
 
     def _run(self, step: Execute, body: bytes) -> tuple[Cell | None, Outcome]:
         self._checkpoint.expect_any_change()
         try:
-            self._inputs.assign(self._namespace, step, body)
+            self._inputs.assign(step, body)
             self._stubs.begin_step(self._namespace, step)
         except Exception as error:
             return None, (

@@ -17,15 +17,14 @@ NO_BODY = b"null"
 
 
 class Execute(NamedTuple):
-    """Run a step. Body: the values of `changed`, unless they were uploaded as `pieces`."""
+    """Run a step. Body: for each input that the worker may not have met, its batches or the pieces that hold them."""
 
     step: int
     code: str
     prelude: str  # runs first, and is left out of line numbers
     fields: list[str] | None
     tools: list[dict[str, Any]] | None  # None: as in the last step
-    inputs: list[str]
-    changed: list[str]
+    inputs: dict[str, int]  # the version of each
     pieces: list[str]
     stream: bool
     watch_outputs: bool
@@ -103,10 +102,12 @@ class Done(NamedTuple):
     """A step's end. Body: the last expression for "value", the fields in order for "submitted"."""
 
     step: int
-    outcome: str  # printed, value, submitted, raised, syntax, or "not run" if the inputs could not be taken
+    outcome: str  # printed, value, submitted, raised, syntax, or "not run" if the step could not be set up
     text: str
     outputs: dict[str, list[int]] | None  # size and version of each file in outputs/; None: as before
     uncompiled: list[str] | None = None  # the modules that a local guest found no bytecode for
+    altered_inputs: list[str] | None = None  # assigned or changed by the step
+    lacking_inputs: dict[str, str] | None = None  # why each was left unbound: "memory", "gone" or an error
     interrupted: bool = False  # the relay signalled the code while it ran
 
 

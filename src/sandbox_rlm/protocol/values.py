@@ -22,7 +22,7 @@ _LITERALS = frozenset({float, bool, type(None)})
 CARRIED = _CONTAINERS | _LITERALS | LEAVES.keys()
 _LONGEST_PLAIN_INT = 63  # bits
 _PACKABLE = CARRIED | {Tagged, PickleBuffer}  # a tagged form lends its memory as a buffer, which arrives as a bytearray
-_BINARY = frozenset({bytes, bytearray, PickleBuffer})
+BINARY = frozenset({bytes, bytearray, PickleBuffer})
 LARGE_PART = 4096
 
 _has_surrogate = re.compile("[\ud800-\udfff]").search
@@ -127,12 +127,12 @@ class Packer:
 
     def _leaf(self, value: Any) -> Any:
         kind = type(value)
-        if kind is str or kind is int or kind in _BINARY:
+        if kind is str or kind is int or kind in BINARY:
             size = len(value) if kind is str else value.bit_length() // 4 if kind is int else memoryview(value).nbytes
             self._size += size
             if self._size > self._limit:
                 raise TooLarge(self._limit)
-            if self._keeps_large_bytes and kind in _BINARY and size > LARGE_PART:
+            if self._keeps_large_bytes and kind in BINARY and size > LARGE_PART:
                 return value
             kind = bytearray if kind is PickleBuffer else kind
         if (
@@ -181,7 +181,7 @@ def _is_text(text: str) -> bool:
     return text.isascii() or not _has_surrogate(text)
 
 
-def untag(node: dict[str, Any]) -> Any:
+def _untag(node: dict[str, Any]) -> Any:
     return READERS[node[TAG]](node["of"]) if TAG in node else node
 
 
@@ -199,4 +199,4 @@ READERS: dict[str, Callable[[Any], Any]] = {
 }
 # `float` makes each NaN its own object, so a set keeps all of them.
 _UNTAGGED = json.JSONDecoder(parse_constant=float)
-_TAGGED = json.JSONDecoder(parse_constant=float, object_hook=untag)
+_TAGGED = json.JSONDecoder(parse_constant=float, object_hook=_untag)

@@ -12,10 +12,10 @@ from ..lifecycle import Ended
 from ..log import logger
 from ..options import Options
 from ..protocol.limits import MiB
-from ..protocol.messages import NO_BODY, Done, Execute, encode
+from ..protocol.messages import Done, Execute, encode
 from ..tracing import Span, outcome_of
-from ..transfer import files, uploads
-from ..transfer.inputs import Changes, Inputs
+from ..transfer import files
+from ..transfer.inputs import Inputs, Offer, are_trivial
 from ..transfer.outputs import Outputs
 from ..transfer.packages import Packages
 from . import restart_report, signatures
@@ -37,7 +37,7 @@ class Repl:
         self.connection = connection
         self.briefing = Briefing()
         self._packages = Packages(options.packages, connection)
-        self._inputs = Inputs()
+        self._inputs = Inputs(connection, self.briefing.add)
         self._outputs = outputs
         self._live_output = LiveOutput()
         self._tools = ToolServer(connection, self._packages, tree)
@@ -92,6 +92,24 @@ class Repl:
                 )
             return result
 
+    def prepare_call(self, step: Step, packages: list[str], options: Options) -> None:
+        """Have the guest take an RLM's inputs now, so that no model call is paid for if it cannot."""
+        try:
+            self._packages.ensure(packages, self.connection.deadline())
+        except (OSError, ImportError) as error:
+            raise Ended(f"Could not set the sandbox up: {error}") from error
+        if are_trivial(step.variables):
+            return
+        for _ in range(2):  # the first death may have another cause
+            offer = self._inputs.offer(step.variables)
+            try:
+                done, _, _ = self._run_offered(step, offer, _quiet(options), self._worker)
+            except WorkerDied as death:
+                self._recover(death, step, options)
+            else:
+                return self._inputs.raise_if_not_taken(step.variables, offer, done)
+        raise Ended(self._inputs.too_large_for_memory(step.variables))
+
     def stop_if_asked(self) -> None:
         self.connection.call(self._dispatcher.stop_if_asked)
 
@@ -101,12 +119,16 @@ class Repl:
         self._tools.close()
         self.connection.wait_until_deleted()
         self._packages.close()
-        self._inputs.forget()
+        self._inputs.close()
         self._setups, self._last_variables = [], {}
 
-    def _run(self, step: Step, options: Options, span: Span) -> Result:
+    def _run(self, step: Step, options: Options, span: Span, may_resend: bool = True) -> Result:
         """Run a step in the worker that is set up, and save its outputs."""
-        inputs = self._inputs.changes(step.variables)
+        if not step.is_setup:
+            self._inputs.keep_only(step.variables)
+        inputs = self._inputs.offer(step.variables)
+        if inputs.unsent and not step.is_read_by_model:  # a model cannot leave its inputs out, to go and make room
+            raise StepFailed("", f"The step did not run: its inputs could not be sent. {min(inputs.unsent.values())}")
         dispatch = self._dispatch(step, inputs, options, self._worker)
         try:
             self._wait_for(dispatch)
@@ -118,7 +140,12 @@ class Repl:
                     self._settle(dispatch, inputs)
             raise
         done, body, unsaved = self._settle(dispatch, inputs)
-        span.set(input_bytes=sum(inputs.sizes.values()), printed_chars=len(done.text), result_bytes=len(body))
+        if may_resend and done.outcome == "not run" and done.lacking_inputs:
+            return self._run(step, options, span, may_resend=False)
+        if step.is_read_by_model:
+            self._inputs.mention_resets(inputs, done)
+        done = self._inputs.with_absences(inputs, done)
+        span.set(input_bytes=inputs.size, printed_chars=len(done.text), result_bytes=len(body))
         span.set(outcome=outcome_of(done))
         self._packages.compile_for_later_guests(done.uncompiled)
         if done.outcome == "submitted":
@@ -132,15 +159,13 @@ class Repl:
     def _recover(self, death: WorkerDied, step: Step, options: Options) -> str:
         """Give the new worker all that the last one had, and say what the model should know."""
         self._tools.close_nested_sandboxes()
-        quiet = dataclasses.replace(
-            options, on_output=None, execution_timeout=options.start_timeout, on_timeout="interrupt"
-        )
+        quiet = _quiet(options)
         # Inputs that the worker never got as far as using may be what killed it.
         variables = {**self._last_variables, **(step.variables if death.was_running else {})}
         restoring = Step("", variables, step.fields, step.tools, step.invoke)
         worker, as_of, with_imports = death.next_worker, death.last_checkpoint, True
         while True:
-            self._inputs.forget()
+            self._inputs.forget_worker()
             self._described_tools = {}
             try:
                 for setup in self._setups:
@@ -158,16 +183,19 @@ class Repl:
     def _run_in_new_worker(
         self, step: Step, options: Options, worker: int, **settings: int
     ) -> tuple[Done, bytes, str | None]:
-        inputs = self._inputs.changes(step.variables)
+        result = self._run_offered(step, self._inputs.offer(step.variables), options, worker, **settings)
+        if result[0].outcome == "not run":  # an input's copy on disk was gone, and can now be sent again
+            return self._run_offered(step, self._inputs.offer(step.variables), options, worker, **settings)
+        return result
+
+    def _run_offered(
+        self, step: Step, inputs: Offer, options: Options, worker: int, **settings: int
+    ) -> tuple[Done, bytes, str | None]:
         dispatch = self._dispatch(step, inputs, options, worker, **settings)
         self._wait_for(dispatch)
         return self._settle(dispatch, inputs)
 
-    def _dispatch(self, step: Step, inputs: Changes, options: Options, worker: int, **settings: int) -> Dispatch:
-        try:
-            body, pieces = uploads.wrap(inputs.take_chunks(), self.connection) if inputs.encoded else (NO_BODY, [])
-        except OSError as error:
-            raise StepFailed("", f"The step did not run: its inputs could not be sent. {error.strerror}") from None
+    def _dispatch(self, step: Step, inputs: Offer, options: Options, worker: int, **settings: int) -> Dispatch:
         prelude, code = dspy_internals.split_prelude(step.code)
         are_described = step.tools == self._described_tools
         message = Execute(
@@ -176,22 +204,20 @@ class Repl:
             prelude=prelude,
             fields=step.fields,
             tools=None if are_described else [signatures.describe(*tool) for tool in step.tools.items()],
-            inputs=list(inputs.fingerprints),
-            changed=list(inputs.encoded),
-            pieces=pieces,
+            inputs=inputs.versions,
+            pieces=[],
             stream=options.on_output is not None,
             watch_outputs=self._outputs is not None,
             checkpoint=True,
             restore=None,
             restore_imports=True,
         )._replace(**settings)  # type: ignore[arg-type]
-        # Until the step's result comes, there is no knowing which inputs and tools the guest has.
-        self._inputs.forget()
+        # Until the step's result comes, there is no knowing which tools the guest has.
         self._described_tools = None
-        # The guest cannot stop while it reads or copies inputs, and should not be killed for that.
-        grace = _GRACE_SECONDS + sum(inputs.sizes.values()) // _SLOWEST_READING
+        # The guest cannot stop while it reads or checks inputs, and should not be killed for that.
+        grace = _GRACE_SECONDS + inputs.size // _SLOWEST_READING
         timeout, kills = options.execution_timeout, options.on_timeout == "kill"
-        return Dispatch(step, message, encode(message, body), worker, timeout, kills, grace, options.on_output)
+        return Dispatch(step, message, encode(message, inputs.body), worker, timeout, kills, grace, options.on_output)
 
     def _wait_for(self, dispatch: Dispatch) -> None:
         """Ctrl-C, or whatever else a signal handler raises, comes out once the step has stopped."""
@@ -215,7 +241,7 @@ class Repl:
         while not self.connection.finishes_by(dispatch.ending, math.inf):
             pass
 
-    def _settle(self, dispatch: Dispatch, inputs: Changes) -> tuple[Done, bytes, str | None]:
+    def _settle(self, dispatch: Dispatch, inputs: Offer) -> tuple[Done, bytes, str | None]:
         """What follows a step. Gives its result, and the trouble with its outputs, if any."""
         ending = dispatch.ending.result
         if isinstance(ending, WorkerDied):
@@ -224,12 +250,17 @@ class Repl:
         if ending is None:
             raise StepFailed("", f"{INTERRUPTED} It did not run. Variables are kept.")
         done, body = ending
+        self._inputs.settle(inputs, done)
         if done.outcome != "not run":
             self._last_variables = dict(dispatch.step.variables)
-            self._inputs.commit(inputs)
             self._described_tools = dispatch.step.tools
         if done.interrupted:
             self._tools.close_nested_sandboxes()
         unsaved = self._outputs.fetch(done.outputs, self.connection) if self._outputs else None
         self._live_output.catch_up()
         return done, body, unsaved
+
+
+def _quiet(options: Options) -> Options:
+    """For steps of our own."""
+    return dataclasses.replace(options, on_output=None, execution_timeout=options.start_timeout, on_timeout="interrupt")

@@ -107,6 +107,11 @@ class Session:
                 repl.connection.keep_alive_until_the_end()
             return repl.execute(step, self.options)
 
+    def prepare_call(self, step: Step, packages: list[str]) -> None:
+        with self._in_use() as repl:
+            repl.connection.keep_alive_until_the_end()
+            repl.prepare_call(step, packages, self.options)
+
     def write_file(self, path: str, data: bytes) -> None:
         with self._in_use() as repl:
             files.send({path: data}, repl.connection, repl.connection.deadline())

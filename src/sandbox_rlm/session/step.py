@@ -1,7 +1,7 @@
 """A step: what `execute` was asked to do, and what came of it."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ class Step:
     invoke: Invoke
     caller: Caller | None = None
     stop: StopRequest = field(default_factory=StopRequest)
+    text_fields: Sequence[str] = ()
 
     @property
     def is_setup(self) -> bool:

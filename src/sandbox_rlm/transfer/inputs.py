@@ -1,101 +1,200 @@
-"""Finds out which inputs the guest does not already have."""
+"""Puts each input on the guest's disk once, and again only when it has changed.
 
-import hashlib
-import pickle
-from collections.abc import Mapping
-from dataclasses import dataclass
+Theory of operation. Each time that an input is encoded it gets a new version. A step names the versions that it needs,
+and says where to read those that the worker may not have met: in the message itself if they are small, or else in
+pieces on the guest's disk. The pieces stay there, so a worker can renew an input, and a new worker needs no upload.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import values
-from ..protocol.leaves import LEAVES
-from ..protocol.limits import MAX_INPUTS
+from ..connection import Connection
+from ..guest.dspy_internals import is_hidden_name
+from ..lifecycle import Ended
+from ..log import logger
+from ..protocol import batches, fingerprint
+from ..protocol.limits import MAX_INPUTS, KiB, MiB
+from ..protocol.messages import NO_BODY, Done
 from ..protocol.refusal import TooLarge, Unsendable
+from ..protocol.values import Packer
+from . import sizes
+from .uploads import ChunkedUpload
 
-Fingerprint = tuple[int, Any]  # the length of a value's pickle, and something to compare
-
+_LARGEST_INLINE = 64 * KiB
+_MOST_INLINE = 8 * MiB  # in all
+_PIECE = 2 * MiB  # many calls may be sending at once, and each holds a few pieces
+_QUICK_PICKLE = 32 * MiB
 _LONGEST_PICKLE = 8 * MAX_INPUTS  # it can be several times as long as the JSON
+_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
-class Changes:
-    fingerprints: dict[str, Fingerprint]  # of every input
-    sizes: dict[str, int]
-    encoded: dict[str, bytes]  # the new and the changed
+class _Sent:
+    version: int
+    mark: object  # equal only for values that would arrive the same
+    size: int
+    source: bytes | list[str]
 
-    def take_chunks(self) -> list[bytes]:
-        """The encoded values as the parts of one JSON array. They are let go, since the step may run for minutes."""
-        chunks = [chunk for value in self.encoded.values() for chunk in (b",", value)]
-        self.encoded.update(dict.fromkeys(self.encoded, b""))
-        return [b"[", *chunks[1:], b"]"]
+
+@dataclass
+class Offer:
+    """The inputs of one step."""
+
+    versions: dict[str, int] = field(default_factory=dict)
+    body: bytes = NO_BODY
+    size: int = 0
+    unsent: dict[str, str] = field(default_factory=dict)  # each with the reason; the guest unbinds these
 
 
 class Inputs:
-    def __init__(self) -> None:
-        self._sent = Changes({}, {}, {})
+    def __init__(self, connection: Connection, tell_model: Callable[[str], None]) -> None:
+        self._connection, self._tell_model = connection, tell_model
+        self._versions = itertools.count(1)
+        self._sent: dict[str, _Sent] = {}
+        self._known_to_worker: set[int] = set()
+        self._told_of_reset: set[str] = set()
 
-    def changes(self, variables: Mapping[str, Any]) -> Changes:
-        changes, sent, total = Changes({}, {}, {}), self._sent, 0
+    def offer(self, variables: Mapping[str, Any]) -> Offer:
+        """Upload what is new. Raises `Unsendable` before anything is sent."""
+        offer, new = Offer(), {}
         for name, value in variables.items():
-            known = sent.fingerprints.get(name)
-            # One that has grown has changed, so it goes straight to the encoder, which refuses quickly.
-            fingerprint = known and _fingerprint(value, longest=known[0])
-            if fingerprint and fingerprint == known:
-                changes.sizes[name] = sent.sizes[name]
+            if (sent := self._sent.get(name)) and _is_unchanged(value, sent.mark):
+                offer.size += sent.size
             else:
-                encoded = changes.encoded[name] = values.dumps(value, name)
-                changes.sizes[name] = len(encoded)
-            changes.fingerprints[name] = fingerprint or _fingerprint(value, _LONGEST_PICKLE) or (0, object())
-            total += changes.sizes[name]
-            if total > MAX_INPUTS:
+                _, encoded = new[name] = _encode(name, value)
+                offer.size += encoded.size
+            if offer.size > MAX_INPUTS:
                 raise TooLarge(MAX_INPUTS, name)
-        return changes
+        for name, (mark, encoded) in new.items():
+            self._drop(name)
+            try:
+                self._sent[name] = _Sent(next(self._versions), mark, encoded.size, self._store(encoded))
+            except OSError as error:
+                offer.unsent[name] = str(error.strerror)
+        present = {name: self._sent[name] for name in variables if name not in offer.unsent}
+        offer.versions = dict.fromkeys(variables, 0) | {name: sent.version for name, sent in present.items()}
+        if sources := {
+            name: sent.source for name, sent in present.items() if sent.version not in self._known_to_worker
+        }:
+            offer.body = values.dumps(sources, "the inputs")
+        self.forget_worker()  # until the step's result comes
+        return offer
 
-    def commit(self, changes: Changes) -> None:
-        self._sent = changes
+    def settle(self, offer: Offer, done: Done) -> None:
+        if done.outcome != "not run":
+            self._known_to_worker = set(offer.versions.values())
+        for name, reason in (done.lacking_inputs or {}).items():
+            if reason == "gone":
+                self._drop(name)
 
-    def forget(self) -> None:
-        self._sent = Changes({}, {}, {})
+    def keep_only(self, variables: Mapping[str, Any]) -> None:
+        """Free the guest's disk of the rest, apart from what DSPy's set-up will need in a new worker."""
+        for name in [name for name in self._sent if name not in variables and not is_hidden_name(name)]:
+            self._drop(name)
+
+    def forget_worker(self) -> None:
+        self._known_to_worker = set()
+
+    def close(self) -> None:
+        self._sent = {}
+
+    def mention_resets(self, offer: Offer, done: Done) -> None:
+        for name in done.altered_inputs or ():
+            if name in offer.versions and name not in self._told_of_reset:
+                self._told_of_reset.add(name)
+                self._tell_model(
+                    f"`{name}` is an input, so it is reset to its original value at every step. "
+                    "To keep a changed version, give it another name."
+                )
+
+    def with_absences(self, offer: Offer, done: Done) -> Done:
+        """The result, with a line for each input that the step had to run without."""
+        reasons = {name: f"it could not be sent. {why} Delete some files" for name, why in offer.unsent.items()}
+        for name, why in (done.lacking_inputs or {}).items():
+            if name in offer.versions and why == "memory":
+                reasons[name] = "there was no memory for it. Free some with `del`"
+            elif name in offer.versions:
+                reasons[name] = f"it could not be read ({why:.500}). Mend that"
+        lines = [
+            f"The input `{name}` was not defined in this step: {reason}, and it will be back in the next."
+            for name, reason in reasons.items()
+        ]
+        for line in lines:
+            logger.warning("%s", line)
+        return done._replace(text="\n".join([*done.text.splitlines(), *lines])) if lines else done
+
+    def raise_if_not_taken(self, variables: Mapping[str, Any], offer: Offer, done: Done) -> None:
+        reasons = offer.unsent | {name: why for name, why in (done.lacking_inputs or {}).items() if name in variables}
+        if "memory" in reasons.values():
+            raise Ended(self.too_large_for_memory(variables))
+        for name, why in reasons.items():
+            raise Ended(f"The sandbox could not take the input {name}: {why:.2000}")
+
+    def too_large_for_memory(self, variables: Mapping[str, Any]) -> str:
+        memory, sandbox = self._connection.memory, self._connection.sandbox
+        needs = {name: sizes.in_memory(value) for name, value in variables.items()}
+        has = f"it has {memory / MiB:,.0f} MiB in all, Python included" if memory else "it has less to spare"
+        return (
+            f"The inputs do not fit in the sandbox's memory: they need about {sum(needs.values()) / MiB:,.0f} MiB "
+            f"(the largest is {max(needs, key=needs.__getitem__)}), and {has}. "
+            f"{getattr(sandbox, 'memory_advice', 'Use a sandbox with more memory.')} "
+            "Or pass the data as a file, which code can read in parts."
+        )
+
+    def _store(self, encoded: batches.Writer) -> bytes | list[str]:
+        inline = sum(sent.size for sent in self._sent.values() if isinstance(sent.source, bytes))
+        if encoded.size <= min(_LARGEST_INLINE, _MOST_INLINE - inline):
+            return b"".join(encoded.chunks())
+        upload = ChunkedUpload(self._connection, "data", self._connection.deadline(), _PIECE)
+        for chunk in encoded.chunks():
+            upload.write(chunk)
+        return upload.finish()
+
+    def _drop(self, name: str) -> None:
+        if (sent := self._sent.pop(name, None)) and isinstance(sent.source, list):
+            self._connection.discard(sent.source)
 
 
-def _fingerprint(value: Any, longest: int) -> Fingerprint | None:
-    """Equal only for values that would arrive the same. None for one that is too long or too odd to say."""
-    if type(value) in (str, bytes):
-        return 0, (type(value), value)  # it cannot change, and comparing an object with itself takes no time
-    digest = _Digest(longest)
+def are_trivial(variables: Mapping[str, Any]) -> bool:
+    """Whether any guest can take these, so that trying would only cost a round trip."""
+    return all(
+        type(value) in (int, float, bool) or (type(value) is str and len(value) <= _LARGEST_INLINE)
+        for value in variables.values()
+    )
+
+
+def _is_unchanged(value: Any, mark: object) -> bool:
+    if isinstance(mark, fingerprint.Fingerprint):  # one that has grown has changed, so the walk stops there
+        return fingerprint.take(value, values.simplify, mark.length) == mark
+    return type(value) is type(mark) and type(value) in (str, bytes) and value == mark
+
+
+def _encode(name: str, value: Any) -> tuple[object, batches.Writer]:
+    """The mark comes first, so that a change by another thread meanwhile shows at the next step."""
+
+    def attempt() -> tuple[object, batches.Writer]:
+        return _mark(value), batches.Writer(value, MAX_INPUTS, values.simplify, values.write_json)
+
     try:
-        _Fingerprinter(digest).dump(value)
-    except (Unsendable, ValueError, RecursionError):
-        return None
-    return digest.length, digest.hash.digest()
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(RuntimeError):  # a dict or set changed its size
+                return attempt()
+        return attempt()
+    except Unsendable as refusal:
+        refusal.name = name
+        raise
 
 
-class _Digest:
-    def __init__(self, longest: int) -> None:
-        self.hash = hashlib.sha256()
-        self.length = 0
-        self._longest = longest
-
-    def write(self, data: bytes) -> None:
-        self.length += len(data)
-        if self.length > self._longest:
-            raise TooLarge(self._longest)
-        self.hash.update(data)
-
-
-class _Fingerprinter(pickle.Pickler):
-    """The fastest walk that tells 1 from 1.0 and True. The pickle is only hashed, and never loaded."""
-
-    def __init__(self, digest: _Digest) -> None:
-        super().__init__(digest, protocol=5)
-        self.fast = True  # no record of which parts are the same object
-
-    def reducer_override(self, value: Any) -> Any:
-        if value is _Reduced:
-            return NotImplemented
-        if leaf := LEAVES.get(type(value)):
-            return _Reduced, (type(value).__name__, leaf.write(value))
-        return _Reduced, (values.simplify(value),)
-
-
-class _Reduced:
-    pass
+def _mark(value: Any) -> object:
+    if type(value) in (str, bytes):
+        return value  # it cannot change, and comparing an object with itself takes no time
+    if sizes.is_surely_past(MAX_INPUTS, value):
+        raise TooLarge(MAX_INPUTS)
+    if mark := fingerprint.take(value, values.simplify, _QUICK_PICKLE):
+        return mark
+    Packer(MAX_INPUTS, values.simplify, keeps_large_bytes=True).pack(value, 0)  # refuses what would take for ever
+    return fingerprint.take(value, values.simplify, _LONGEST_PICKLE)

@@ -34,7 +34,8 @@ class ChunkedUpload:
     It raises `OSError` if the guest's disk is full.
     """
 
-    def __init__(self, connection: Connection, what: str, until: float) -> None:
+    def __init__(self, connection: Connection, what: str, until: float, piece: int = PIECE) -> None:
+        self._piece = piece
         self._connection = connection
         self._what = what
         self._until = until
@@ -48,14 +49,14 @@ class ChunkedUpload:
     def tell(self) -> int:
         return self._written
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            part = rest[: PIECE - len(self._buffer)]
+            part = rest[: self._piece - len(self._buffer)]
             self._buffer += part
             self._written += len(part)
             rest = rest[len(part) :]
-            if len(self._buffer) == PIECE:
+            if len(self._buffer) == self._piece:
                 self._send()
 
     def finish(self) -> list[str]:

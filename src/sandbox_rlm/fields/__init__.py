@@ -1,0 +1,1 @@
+"""Types for the fields of a signature."""
