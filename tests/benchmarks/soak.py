@@ -1,10 +1,12 @@
-"""`make soak`: many calls against a faulty provider, then many steps in one session. Linux only."""
+"""`make soak`: many whole calls that meet faults, then many steps in one session. Linux only."""
 
 import argparse
+import collections
 import ctypes
 import gc
 import logging
 import os
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +18,22 @@ from sandbox_rlm import SandboxInterpreter
 from tests.standins import StandIn
 from tests.support import Scripted, eventually
 
-STEPS = ["total = sum(numbers)\nprint(total)", "SUBMIT(f'{total}:{llm_query(str(numbers[0]))}')"]
+BACKENDS = ["local", "e2b", "superserve"]
+MOST_STEPS = 8
+# The model writes this at every step, so after a failed step it asks again. `ask` tells one asking from another.
+STEP = """
+import os, subprocess
+print('begin', {ask})
+{kill}
+if 'paid' not in globals():
+    paid = [fetch(numbers[0], {ask}, len(padding))]
+elif len(paid) == 1:
+    paid.append(llm_query(str(numbers[0])))
+else:
+    SUBMIT(f'{{sum(numbers)}}:{{paid[0][:12].strip()}}:{{paid[1]}}')
+print('end', {ask})
+"""
+KILL = "subprocess.{}(f'sleep {}; kill -9 {{os.getpid()}}', shell=True, start_new_session=True)"
 GUEST_MIB = "import os\n[int(open(f'/proc/{p}/statm').read().split()[1]) / 256 for p in (os.getppid(), os.getpid())]"
 
 
@@ -27,30 +44,82 @@ def usage():
     return {"threads": threading.active_count(), "descriptors": me.num_fds(), "MiB": me.memory_info().rss >> 20}
 
 
-def many_calls(provider, count):
-    rlm = dspy.RLM("numbers -> answer", interpreter_factory=SandboxInterpreter.factory(backend=provider.name))
-    lm = Scripted(lambda prompt: f"echo {prompt}", numbers=STEPS)
+class Call:
+    """One RLM call and its faults, which its number decides."""
 
-    def call(n):
-        with dspy.context(lm=lm, disable_history=True, trace=None):
-            return rlm(numbers=[n, 1, 2]).answer
+    def __init__(self, number, backend, provider):
+        self.number, self.provider = number, provider
+        self.random = random.Random(number)
+        self.box = SandboxInterpreter(backend=backend)
+        self.fetches = collections.Counter()
+        self.faults = set()
+        self.padding = "x" * self.random.choice([10, 10, 10, 200_000])  # a large one is uploaded
 
-    def run(calls):
-        with ThreadPoolExecutor(32) as threads:
-            assert list(threads.map(call, range(calls))) == [f"{n + 3}:echo {n}" for n in range(calls)]
-        eventually(lambda: not provider.sandboxes() and threading.active_count() <= cold["threads"])
+    def steps(self):
+        """In half of the calls, another process kills the worker during one step, or at some time after it."""
+        fatal = self.random.randrange(3) if self.random.random() < 0.5 else None
+        kill = KILL.format(*self.random.choice([("run", 0), ("Popen", round(self.random.uniform(0, 0.02), 3))]))
+        return [STEP.format(ask=n, kill=kill if n == fatal else "") for n in range(MOST_STEPS)]
 
-    provider.set(quota=20, flaky=0.05)
-    cold = usage()
-    run(100)  # imports the SDK, and lets its pools and the allocator reach their working size
+    def fetch(self, number, ask, size):
+        self.fetches[ask] += 1
+        self.maybe_drop()
+        return str(number).ljust(size)
+
+    def answer_query(self, prompt):
+        self.maybe_drop()
+        return f"echo {prompt}"
+
+    def maybe_drop(self):
+        if self.provider and self.random.random() < 0.15:
+            self.faults.add("dropped stream")
+            threading.Timer(self.random.uniform(0, 0.01), self.provider.drop_streams, [self.box.sandbox_id]).start()
+
+    def run(self):
+        def fetch(number: int, ask: int, size: int) -> str:
+            return self.fetch(number, ask, size)
+
+        rlm = dspy.RLM("numbers, padding -> answer", tools=[fetch], max_iters=MOST_STEPS)
+        with dspy.context(lm=Scripted(self.answer_query, numbers=self.steps()), disable_history=True, trace=None):
+            result = rlm(numbers=[self.number, 1, 2], padding=self.padding, interpreter_factory=lambda: self.box)
+        outputs = [step["output"] for step in result.trajectory]
+        assert result.answer == f"{self.number + 3}:{self.number}:echo {self.number}", outputs
+        assert set(self.fetches.values()) == {1}, self.fetches
+        finished = [(ask, text) for ask, text in enumerate(outputs[:-1]) if "The Python process died" not in text]
+        # Two steps finish and a third submits, so no finished work was lost or done again.
+        assert len(finished) == 2 and all(text.startswith(f"begin {ask}\nend {ask}") for ask, text in finished), outputs
+        if len(outputs) > 3:
+            self.faults.add("killed worker")
+        return self.box.sandbox_id, self.faults
+
+
+def many_calls(backend, provider, count, threads):
+    def run(numbers):
+        with ThreadPoolExecutor(threads) as pool:
+            faults = dict(pool.map(lambda number: Call(number, backend, provider).run(), numbers))
+        eventually(lambda: not (provider and provider.sandboxes()) and threading.active_count() <= cold["threads"], 60)
+        eventually(lambda: set(psutil.Process().children(recursive=True)) <= processes)
+        return faults
+
+    if provider:
+        provider.set(quota=20, flaky=0.03)
+    cold, processes = usage(), set(psutil.Process().children(recursive=True))
+    run(range(-100, 0))  # imports the SDK, and lets its pools and the allocator reach their working size
     before, began = usage(), time.monotonic()
-    run(count)
-    after, failed = usage(), sum(request["status"] in (None, 500, 502, 503) for request in provider.requests())
-    print(f"{provider.name}: {count} right answers in {time.monotonic() - began:.0f} s, no sandbox left")
-    print(f"  {failed} failed requests, at most {provider.stats()['peak']} sandboxes alive")
+    faults = run(range(count))
+    after = usage()
+    for request in provider.requests() if provider else ():
+        if request["sandbox"] in faults and (request["status"] or 0) in (429, 500, 502, 503):
+            faults[request["sandbox"]].add("429 or 5xx")
+    troubled = sum(map(bool, faults.values()))
+    kinds = collections.Counter(kind for met in faults.values() for kind in met)
+    print(f"{backend}: {count} right answers in {time.monotonic() - began:.0f} s; no sandbox, process or thread left")
+    print(f"  {troubled} calls met a fault: {dict(kinds)}")
     print(f"  cold {cold}\n  warm {before}\n  done {after}", flush=True)
+    assert len(faults) == count and troubled >= count / 4
     assert after["descriptors"] <= before["descriptors"] + 5 and after["MiB"] <= before["MiB"] + 15
-    provider.reset()
+    if provider:
+        provider.reset()
 
 
 def many_steps(backend, count):
@@ -68,13 +137,16 @@ def many_steps(backend, count):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=500)
+    parser.add_argument("--calls", type=int, default=2000)
     parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--threads", type=int, default=16)
+    parser.add_argument("--only", choices=BACKENDS)
     arguments = parser.parse_args()
     logging.getLogger("sandbox_rlm").setLevel(logging.ERROR)
     with StandIn("e2b") as e2b, StandIn("superserve") as superserve:
         os.environ.update(e2b.env | superserve.env)
-        for backend in ("local", "e2b", "superserve"):
-            many_steps(backend, arguments.steps)
-        for provider in (e2b, superserve):
-            many_calls(provider, arguments.calls)
+        for backend, provider in zip(BACKENDS, (None, e2b, superserve), strict=True):
+            if arguments.only in (None, backend):
+                if arguments.steps:
+                    many_steps(backend, arguments.steps)
+                many_calls(backend, provider, arguments.calls, arguments.threads)
