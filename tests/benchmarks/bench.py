@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import platform
 import random
@@ -21,6 +22,12 @@ PEERS = {"ours": SandboxInterpreter.factory(backend="local"), "Local": dspy.Loca
 TOOLS = {"echo": lambda value: value, "slow": lambda n: time.sleep(0.2)}
 THINKING = 0.5
 RTT = 0.04
+# 1,000 variables and 100 MB: lists, 50,000 records, and text.
+STATE = "\n".join([
+    *(f"list_{n} = [{n}] * 10" for n in range(499)),
+    *(f"text_{n} = str({n}).ljust(200_000)" for n in range(500)),
+    "table = [{'id': n, 'name': str(n)} for n in range(50_000)]",
+])  # fmt: skip
 
 
 def logs(megabytes):
@@ -68,7 +75,7 @@ def interleaved(measure, rounds):
     return {name: statistics.median(sample[name] for sample in samples) for name in PEERS}
 
 
-def repeated(step, rounds, pause=0, per=1):
+def repeated(step, rounds, pause=0, per=1, state="pass"):
     """With no pause, each turn times a step that directly follows another."""
 
     def measure(name):
@@ -78,6 +85,7 @@ def repeated(step, rounds, pause=0, per=1):
     with contextlib.ExitStack() as stack:
         boxes = {name: stack.enter_context(started(factory)) for name, factory in PEERS.items()}
         for box in boxes.values():
+            box.execute(state)
             step(box)
         return interleaved(measure, rounds)
 
@@ -88,6 +96,10 @@ def first(step, rounds):
             return seconds(step, box)
 
     return interleaved(measure, rounds)
+
+
+def append(box):
+    box.execute("list_0.append(1)")
 
 
 def whole_life(factory):
@@ -108,6 +120,15 @@ def local():
         ("Empty step", lambda: repeated(lambda box: box.execute("pass"), 1000), 3, None),
         ("Tool round trip", lambda: repeated(lambda box: box.execute(calls), 11, per=40), 3, None),
         ("Start, first result, shutdown", lambda: interleaved(lambda n: seconds(whole_life, PEERS[n]), 31), 2.5, None),
+    ]
+    crowded = functools.partial(repeated, state=STATE)
+    work += [
+        ("With state: repeat step, 10 MB string", lambda: crowded(text, 21), 1 / 100, 1 / 10),
+        ("With state: repeat step, records, 0.5 s between", lambda: crowded(rows, 9, pause=THINKING), 1 / 4, 1 / 4),
+        ("With state: empty step", lambda: crowded(lambda box: box.execute("pass"), 1000), 3, None),
+        ("With state: tool round trip", lambda: crowded(lambda box: box.execute(calls), 11, per=40), 3, None),
+        ("With state: a step that changes a list, 0.5 s between", lambda: crowded(append, 9, THINKING), None, None),
+        ("With state: the same, back to back", lambda: crowded(append, 9), None, None),
     ]
     print("\n| Work | Ours, ms | Local, ms | Monty, ms | Ours / Local | Ours / Monty | Target |\n" + "|---" * 7 + "|")
     for name, run, *targets in work:
