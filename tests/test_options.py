@@ -49,6 +49,8 @@ def test_it_is_a_dspy_interpreter():
         ({"files": {"a": b"", "./a": b""}}, "twice"),
         ({"files": {"a": 1}}, "host path or bytes"),
         ({"on_output": 1}, "function"),
+        ({"setup": ["import os"]}, "source in a string"),
+        ({"template": ""}, "template must be the name"),
         ({"on_output": asyncio.sleep}, "synchronous"),
     ],
 )
@@ -101,7 +103,8 @@ def test_instructions_say_what_is_set_and_otherwise_only_what_is_always_true(mon
     for options, sentence in [
         ({"network": True}, "network is on."),
         ({"execution_timeout": 30}, "30 seconds"),
-        ({"on_timeout": "interrupt"}, "variables are kept"),
+        ({"on_timeout": "kill"}, "600 seconds ends the whole run"),
+        ({"setup": "import pandas as pd"}, "pd (pandas)"),
         ({"packages": ["pandas>=2", "x @ https://user:secret@example.com/x.whl"]}, "packages: pandas, x."),
         ({"files": {"data": "."}}, "'data'"),
         ({"output_dir": "out"}, "outputs/"),
@@ -171,6 +174,31 @@ def test_factories_saved_by_the_first_release_still_load():
     assert repr(e2b().backend) == "E2BBackend(allow_out=['example.com'], cpu_count=2, memory_mb=1024)"
     assert e2b().backend._key() and e2b.execution_instructions == "Mine."
     assert (superserve().backend.snapshot, superserve().execution_timeout) == ("snap", 30)
+
+
+def test_a_subclass_saved_by_the_first_release_still_loads():
+    box = pickle.loads((PROJECT / "tests/stored/subclass-0.1.pickle").read_bytes())()
+    assert (box.backend, box.env, box.execution_timeout, box.network) == (
+        LocalBackend(memory_mb=512),
+        {"A": "1"},
+        30,
+        True,
+    )
+    assert box.setup() == "a method of its own" and box.execution_instructions.endswith("Be brief.")
+
+
+def test_options_live_in_one_place(interpreters):
+    box = interpreters()
+    box.execution_timeout = 5
+    box.env["A"] = "1"
+    assert box("import os; os.environ['A']") == "1" and SandboxInterpreter().env == {}
+    box = E2BInterpreter()
+    with pytest.raises(ValueError, match="always uses e2b"):
+        box.backend = "local"
+    box.env["A"] = 1
+    with pytest.raises(TypeError, match="a string"):
+        box.start()
+    assert box.backend == "e2b"
 
 
 def test_an_option_that_could_no_longer_take_effect_cannot_be_set(interpreters):

@@ -4,18 +4,39 @@ import dataclasses
 import difflib
 import functools
 import inspect
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 from . import backends, keys
-from .backends.base import Backend
+from .conversation import Conversation
+from .dspy_internals import Tool
 from .instructions import instructions_for
-from .options import OPTION_NAMES, OnTimeout, Options, OptionValues, unknown_option
-from .transfer.files import Source
+from .options import OPTION_NAMES, OptionAttributes, Options, check_options, unknown_option
 
 T = TypeVar("T", bound="Configurable")
+P = ParamSpec("P")
 _PROPERTIES = (property, functools.cached_property)
+
+
+@dataclasses.dataclass
+class Arguments(OptionAttributes):
+    """What the constructor and `factory` take. It is only there for editors and type checkers to read."""
+
+    tools: Mapping[str, Tool] | None = None
+    output_fields: list[dict[str, Any]] | None = None
+    execution_instructions: str = dataclasses.field(default="", kw_only=True)
+
+
+def constructor_like(_: Callable[P, object]) -> Callable[[Any], Callable[Concatenate[Any, P], None]]:
+    return lambda method: method
+
+
+class _FactoryMethod(Protocol[P]):
+    def __get__(self, instance: object, owner: type[T]) -> Callable[P, "Factory[T]"]: ...
+
+
+def _factory_like(_: Callable[P, object]) -> Callable[[Any], _FactoryMethod[P]]:
+    return lambda method: method
 
 
 class _Instructions:
@@ -25,20 +46,9 @@ class _Instructions:
         return instructions_for(_read_options(instance or owner, {}))
 
 
-class Configurable:
-    backend: str | Backend | None = Options.backend
-    template: str | None = Options.template
-    execution_timeout: float | None = Options.execution_timeout
-    on_timeout: OnTimeout = Options.on_timeout
-    sandbox_timeout: float = Options.sandbox_timeout
-    start_timeout: float = Options.start_timeout
-    network: bool = Options.network
-    env: Mapping[str, str] | None = None
-    packages: Sequence[str | os.PathLike[str]] | None = None
-    files: Mapping[str, Source] | None = None
-    output_dir: str | os.PathLike[str] | None = None
-    on_output: Callable[[str], object] | None = None
-    callbacks: Sequence[Any] | None = ()
+class Configurable(OptionAttributes):
+    """An object's options are its own attributes. `_checked_options` makes a copy of them for a sandbox to use."""
+
     execution_instructions: Any = _Instructions()
 
     _aliases: ClassVar[Mapping[str, str]] = {}
@@ -52,18 +62,23 @@ class Configurable:
                 raise unknown_option(name, OPTION_NAMES)
         _read_options(cls, {})
 
+    @_factory_like(Arguments)
     @classmethod
-    def factory(cls, tools: Any = None, output_fields: Any = None, **options: Unpack[OptionValues]) -> "Factory[Self]":
+    def factory(cls, tools: Any = None, output_fields: Any = None, **options: Any) -> Any:
         """An `interpreter_factory` that makes interpreters with these arguments."""
         arguments = {"tools": tools, "output_fields": output_fields}
         return Factory(cls, {name: value for name, value in arguments.items() if value is not None} | dict(options))
 
     def _configure(self, keywords: Mapping[str, Any]) -> Options:
         options = _read_options(self, keywords)
-        vars(self).update({field.name: getattr(options, field.name) for field in dataclasses.fields(options)})
+        vars(self).update({name: getattr(options, name) for name in _option_names(type(self))})
         if "execution_instructions" in keywords:
             self.execution_instructions = keywords["execution_instructions"]
         return options
+
+    def _checked_options(self, **changes: Any) -> Options:
+        own = {name: vars(self)[name] for name in OPTION_NAMES & vars(self).keys()}
+        return _read_options(self, own | changes)
 
 
 class Factory(Generic[T]):
@@ -87,6 +102,10 @@ class Factory(Generic[T]):
 
     def __call__(self) -> T:
         return self._interpreter(**self._keywords)
+
+    def session(self) -> Conversation[T]:
+        """A factory whose calls take turns in one sandbox, until its `with` block ends. See docs/conversations.md."""
+        return Conversation(self)
 
     def __deepcopy__(self, memo: object = None) -> "Factory[T]":
         """Copies of a program share the callbacks and the backend, as they share their LM."""
@@ -113,7 +132,7 @@ class Factory(Generic[T]):
 
 
 def _read_options(source: Configurable | type[Configurable], keywords: Mapping[str, Any]) -> Options:
-    values = {name: getattr(source, name) for name in OPTION_NAMES}
+    values = {name: getattr(source, name) for name in _option_names(source)}
     values["on_output"] = _unbound_if_plain(values["on_output"], source)
     for keyword, value in keywords.items():
         name = source._aliases.get(keyword, keyword)
@@ -126,10 +145,15 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
         elif not isinstance(value, str):
             raise TypeError(f"execution_instructions must be a string, not {type(value).__name__}.")
     # A subclass's property has no value until there is an object to read it on.
-    options = Options(**{name: value for name, value in values.items() if not isinstance(value, _PROPERTIES)})
+    options = check_options({name: value for name, value in values.items() if not isinstance(value, _PROPERTIES)})
     if source._only_backend and (options.backend is None or backends.name_of(options.backend) != source._only_backend):
         raise ValueError(f"This class always uses {source._only_backend}. For another backend, use SandboxInterpreter.")
     return options
+
+
+def _option_names(source: object) -> frozenset[str]:
+    """`setup` is also a likely name for a subclass's own method."""
+    return OPTION_NAMES - {"setup"} if callable(getattr(source, "setup", None)) else OPTION_NAMES
 
 
 def _unbound_if_plain(callback: Any, source: object) -> Any:

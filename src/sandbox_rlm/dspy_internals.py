@@ -15,6 +15,7 @@ from typing import Any
 import dspy
 
 from .guest.dspy_internals import BRIDGE, value_rules
+from .tool_arguments import PythonValuesTool
 from .values import simplify
 
 Tool = Callable[..., Any]
@@ -65,6 +66,7 @@ class RlmCall:
     inputs: dict[str, Any]  # those that it will pass at every step
     outputs: dict[str, Any]  # each field's annotation
     variables: list[Any]  # how its prompt will describe the inputs; the list is this one call's own
+    all_inputs: Mapping[str, Any]  # with those that it sends once
 
 
 def starting_rlm() -> RlmCall | None:
@@ -74,7 +76,9 @@ def starting_rlm() -> RlmCall | None:
             forward = frame.f_back.f_locals
             is_sent_once = getattr(sys.modules[_RLM_START[0]], "_crosses_wire", _is_serializable)
             inputs = {name: value for name, value in forward.get("input_args", {}).items() if not is_sent_once(value)}
-            return RlmCall(inputs, output_annotations(forward), forward.get("variables", []))
+            return RlmCall(
+                inputs, output_annotations(forward), forward.get("variables", []), forward.get("input_args", {})
+            )
     return None
 
 
@@ -85,6 +89,30 @@ def output_annotations(forward_locals: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_serializable(value: object) -> bool:
     return isinstance(value, dspy.SandboxSerializable)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What an RLM has shown its model."""
+
+    text: str  # its instructions
+    factory_instructions: str  # what the factory gave to be put in them
+    has_history: bool
+
+
+def prompt(caller: Caller, tools: Mapping[str, Tool]) -> Prompt:
+    """At a call's first step."""
+    known = caller.locals
+    if (build := getattr(known.get("self"), "_action_signature_for_current_factory", None)) is None:
+        # A nested RLM is built in the parent sandbox, from what the parent's factory says.
+        bridge = getattr(tools.get("__dspy_interpreter__"), "__self__", None)
+        text = getattr(bridge, "_execution_instructions", str)()
+        return Prompt(text, text, False)
+    factory = known.get("interpreter_factory")
+    arguments = [factory, known.get("sub_agent_rules", "")][: len(inspect.signature(build).parameters)]
+    has_history = bool(getattr(known.get("history"), "messages", None))
+    instructions = getattr(factory, "execution_instructions", "")
+    return Prompt(build(*arguments).instructions, instructions, has_history)
 
 
 def is_own_import(code: str) -> bool:
@@ -156,6 +184,15 @@ def declared_arguments(tool: Tool) -> list[str] | None:
     if isinstance(tool, dspy.Tool) and _defined_as(inspect.unwrap(tool.func)).startswith("convert_mcp_tool."):
         return list(tool.args or ())
     return None
+
+
+def take_python_values(tools: Mapping[str, Tool]) -> None:
+    """DSPy wraps each `dspy.Tool` in a function made for this one call, so the stand-in goes in that function."""
+    for tool in tools.values():
+        if _defined_as(tool):
+            for cell in tool.__closure__ or ():
+                if isinstance(cell.cell_contents, dspy.Tool):
+                    cell.cell_contents = PythonValuesTool(cell.cell_contents)
 
 
 def model_keys(tools: Mapping[str, Tool], error: BaseException | None = None) -> Iterator[str]:

@@ -6,18 +6,19 @@ import keyword
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Self, TypeVar, Unpack, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
 from dspy.utils import callback
 
-from . import backends, call_start, dspy_internals
+from . import backends, call_start, dspy_internals, introduction
 from .async_call import serving_the_caller
-from .configurable import Configurable
+from .configurable import Arguments, Configurable, constructor_like
+from .conversation import Turn
 from .dspy_internals import Tool
 from .fields import tables
 from .lifecycle import Ended
-from .options import OPTION_NAMES, OptionValues
+from .options import OPTION_NAMES
 from .protocol.limits import MAX_CODE
 from .protocol.lines import ProtocolError
 from .protocol.refusal import Unsendable
@@ -39,17 +40,21 @@ class SandboxInterpreter(Configurable):
     attribute. Nothing is allocated until the first `start` or `execute`.
     """
 
+    @constructor_like(Arguments)
     def __init__(
         self,
         tools: Mapping[str, Tool] | None = None,
         output_fields: list[dict[str, Any]] | None = None,
-        **options: Unpack[OptionValues],
+        **options: Any,
     ) -> None:
         if not isinstance(tools, Mapping | None):
             raise TypeError(f"tools must be a dict of names and functions, not {type(tools).__name__}.")
         self.tools = dict(tools or {})
         self.output_fields = output_fields
-        self._session = Session(self._configure(options))
+        checked = self._configure(options)
+        self._turn = Turn.take_offered()
+        self._is_introduced = False
+        self._session = self._turn.session(checked) if self._turn else Session(checked)
 
     @property
     def session_id(self) -> str:
@@ -63,6 +68,8 @@ class SandboxInterpreter(Configurable):
     def start(self) -> None:
         """Get the sandbox ready, unless it already is."""
         with self._as_dspy_errors(), serving_the_caller(self._session):
+            if self._session.state == "new":  # `env` and the like may have been changed in place
+                self._session.options = self._checked_options()
             self._session.start()
             if call := dspy_internals.starting_rlm():
                 self._prepare(call)
@@ -93,15 +100,22 @@ class SandboxInterpreter(Configurable):
 
     @with_callbacks
     def shutdown(self) -> None:
-        """Delete the sandbox. Safe to repeat, from any thread and during a step."""
-        self._session.close(Ended("The interpreter was shut down."))
+        """Delete the sandbox. Safe to repeat, from any thread and during a step.
+
+        In a conversation it ends only this interpreter's turn.
+        """
+        if self._turn:
+            self._turn.end()
+        else:
+            self._session.close(Ended("The interpreter was shut down."))
 
     def provide_dspy(self) -> None:
         """Nothing to do in advance: the guest asks for DSPy when an import needs it."""
 
     def interrupt(self) -> None:
         """From another thread: stop the running step, if there is one, and keep the state."""
-        self._session.interrupt()
+        if not (self._turn and self._turn.is_over):
+            self._session.interrupt()
 
     def write_file(self, path: str | os.PathLike[str], data: bytes | str) -> None:
         """Write a file, relative to the guest's working directory. Text is written as UTF-8."""
@@ -134,7 +148,10 @@ class SandboxInterpreter(Configurable):
         if name in OPTION_NAMES and "_session" in vars(self):
             if name not in _READ_AT_EACH_STEP and self._session.state != "new":
                 raise AttributeError(f"{name} cannot change once the sandbox has started. Make a new interpreter.")
-            self._session.options = dataclasses.replace(self._session.options, **{name: value})
+            options = self._checked_options(**{name: value})
+            value = vars(self)[name] = getattr(options, name)
+            if name in _READ_AT_EACH_STEP and not (self._turn and self._turn.is_over):
+                self._session.options = dataclasses.replace(self._session.options, **{name: value})
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
@@ -154,6 +171,7 @@ class SandboxInterpreter(Configurable):
             if self._session.claim(stop):
                 step = self._check("", call.inputs, stop)
                 self._session.prepare_call(step, call_start.packages_for_outputs(call))
+                introduction.mend_type_names(call)
                 call_start.mend_previews(call)
         finally:
             self._session.release(stop)
@@ -172,16 +190,25 @@ class SandboxInterpreter(Configurable):
         if uncallable := [name for name, tool in tools.items() if not callable(tool)]:
             raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
         dspy_internals.keep_value_rules(tools)
+        dspy_internals.take_python_values(tools)
         dspy_internals.await_sub_agents_tools(tools, run_tool)
         fields, caller = _field_names(self.output_fields), dspy_internals.caller(code, variables)
         text_fields = [field["name"] for field in self.output_fields or () if field.get("type") == "str"]
-        return Step(code, variables, fields, tools, self.invoke_tool, caller, stop, text_fields)
+        turn = self._turn.number if self._turn else 0
+        step = Step(code, variables, fields, tools, self.invoke_tool, caller, stop, text_fields, turn)
+        if caller and step.is_read_by_model and not self._is_introduced:
+            self._is_introduced = True
+            prompt = dspy_internals.prompt(caller, tools)
+            notes = introduction.notes(prompt, self.execution_instructions, self._session.options, turn)
+            return dataclasses.replace(step, introduction=tuple(notes))
+        return step
 
     @contextlib.contextmanager
     def _as_dspy_errors(self) -> Iterator[None]:
         """Every failure that ends the session passes through here, and deletes the sandbox on its way."""
         try:
-            yield
+            with self._turn.in_use() if self._turn else contextlib.nullcontext():
+                yield
         except StepFailed as failure:
             raise CodeExecutionError(str(failure)) from None
         except Unsendable as refusal:
@@ -191,7 +218,8 @@ class SandboxInterpreter(Configurable):
             self._session.close(reason)
             if isinstance(reason, ToolAborted):
                 raise reason.error from reason.error.__cause__
-            error = CodeInterpreterError(f"{reason} (sandbox_id={self.sandbox_id}, session_id={self.session_id})")
+            lost = " The conversation's variables and files went with its sandbox." if self._turn else ""
+            error = CodeInterpreterError(f"{reason}{lost} (sandbox_id={self.sandbox_id}, session_id={self.session_id})")
             vars(error).update(sandbox_id=self.sandbox_id, session_id=self.session_id)
             raise error from reason.__cause__
 

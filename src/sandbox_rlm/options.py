@@ -1,131 +1,53 @@
-"""The options, with their defaults and checks."""
+"""The options. Each is declared here and nowhere else, with its type, its default and its check."""
 
 import dataclasses
 import difflib
 import inspect
-import math
 import os
+import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field, PlainValidator
 
 from . import backends
 from .backends.base import Backend
+from .protocol.limits import MAX_CODE
 from .transfer import requirements
 from .transfer.files import Source, guest_path
 
-OnTimeout = Literal["kill", "interrupt"]
 
-
-class OptionValues(TypedDict, total=False):
-    """The options as keywords."""
-
-    backend: str | Backend | None
-    template: str | None
-    execution_timeout: float | None
-    on_timeout: OnTimeout
-    sandbox_timeout: float
-    start_timeout: float
-    network: bool
-    env: Mapping[str, str] | None
-    packages: Sequence[requirements.Package] | None
-    files: Mapping[str, Source] | None
-    output_dir: str | os.PathLike[str] | None
-    on_output: Callable[[str], object] | None
-    callbacks: Sequence[Any] | None
-    execution_instructions: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The options, checked. docs/options.md says what each one does."""
-
-    backend: str | Backend | None = None
-    template: str | None = None
-    execution_timeout: float | None = 600
-    on_timeout: OnTimeout = "interrupt"
-    sandbox_timeout: float = 600
-    start_timeout: float = 300
-    network: bool = False
-    env: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
-    packages: Sequence[requirements.Package] = ()
-    files: Mapping[str, Source] = dataclasses.field(default_factory=dict, repr=False)
-    output_dir: str | os.PathLike[str] | None = None
-    on_output: Callable[[str], object] | None = None
-    callbacks: Sequence[Any] = ()
-
-    def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
-            object.__setattr__(self, name, check(name, getattr(self, name)))
-        backends.check_fit(self.backend, self.template, self.network)
-
-
-def unknown_option(name: str, known: Iterable[str]) -> TypeError:
-    known = sorted(known)
-    close = difflib.get_close_matches(name, known, 1)
-    advice = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
-    if name == "api_key":
-        advice = "A key is an argument of the backend: backend=E2BBackend(api_key=...), from sandbox_rlm.backends."
-    return TypeError(f"There is no option {name!r}. {advice}")
+def _mistake(name: str, wanted: str, value: object, error: type[Exception]) -> Exception:
+    shown = repr(value) if isinstance(value, (str, int, float)) else type(value).__name__
+    return error(f"{name} must be {wanted}, not {shown:.80}.")
 
 
 def _require(holds: bool, name: str, wanted: str, value: object, error: type[Exception] = TypeError) -> None:
     if not holds:
-        shown = repr(value) if isinstance(value, (str, int, float)) else type(value).__name__
-        raise error(f"{name} must be {wanted}, not {shown}.")
+        raise _mistake(name, wanted, value, error)
 
 
-def _optional(wanted: str, *kinds: Any) -> Callable[[str, Any], Any]:
-    def check(name: str, value: Any) -> Any:
-        _require(value is None or isinstance(value, kinds), name, wanted, value)
-        _require(value != "", name, wanted, value, ValueError)
-        return value
-
-    return check
-
-
-def _seconds(name: str, value: Any) -> Any:
-    if value is None and name == "execution_timeout":
-        return None
-    _require(isinstance(value, (int, float)) and not isinstance(value, bool), name, "a number of seconds", value)
-    _require(0 < value < math.inf, name, "positive and finite", value, ValueError)
-    return value
-
-
-def _backend(name: str, value: Any) -> Any:
-    wanted = f"one of {', '.join(map(repr, backends.BY_NAME))}, or a Backend object"
-    _require(value is None or (isinstance(value, (str, Backend)) and not isinstance(value, type)), name, wanted, value)
-    _require(not isinstance(value, str) or value in backends.BY_NAME, name, wanted, value, ValueError)
-    return value
-
-
-def _on_timeout(name: str, value: Any) -> Any:
-    _require(value in ("kill", "interrupt"), name, '"kill" or "interrupt"', value, ValueError)
-    return value
-
-
-def _callback(name: str, value: Any) -> Any:
-    is_plain_function = callable(value) and not inspect.iscoroutinefunction(value)
-    _require(value is None or is_plain_function, name, "a synchronous function that takes a string", value)
-    return value
-
-
-def _flag(name: str, value: Any) -> Any:
-    _require(isinstance(value, bool), name, "True or False", value)
-    return value
-
-
-def _sequence(name: str, value: Any) -> list[Any]:
+def _list(name: str, value: Any) -> list[Any]:
     _require(value is None or isinstance(value, (list, tuple, set, frozenset)), name, "a list", value)
     return list(value or ())
 
 
-def _mapping(name: str, value: Any) -> dict[Any, Any]:
+def _dict(name: str, value: Any) -> dict[Any, Any]:
     _require(value is None or isinstance(value, Mapping), name, "a dict", value)
     return dict(value or {})
 
 
-def _env(name: str, value: Any) -> dict[str, str]:
-    env = _mapping(name, value)
+def _backend(value: Any) -> Any:
+    wanted = f"one of {', '.join(map(repr, backends.BY_NAME))}, or a Backend object"
+    is_a_choice = isinstance(value, (str, Backend)) and not isinstance(value, type)
+    _require(value is None or is_a_choice, "backend", wanted, value)
+    _require(not isinstance(value, str) or value in backends.BY_NAME, "backend", wanted, value, ValueError)
+    return value
+
+
+def _env(value: Any) -> dict[str, str]:
+    env = _dict("env", value)
     for key, text in env.items():
         is_name = isinstance(key, str) and key.isascii() and key.isidentifier()
         _require(is_name, "A name in env", "letters, digits and underscores", key, ValueError)
@@ -135,13 +57,13 @@ def _env(name: str, value: Any) -> dict[str, str]:
     return env
 
 
-def _packages(name: str, value: Any) -> list[requirements.Package]:
-    return requirements.check(_sequence(name, value))
+def _packages(value: Any) -> list[requirements.Package]:
+    return requirements.check(_list("packages", value))
 
 
-def _files(name: str, value: Any) -> dict[str, Source]:
+def _files(value: Any) -> dict[str, Source]:
     files: dict[str, Source] = {}
-    for key, source in _mapping(name, value).items():
+    for key, source in _dict("files", value).items():
         _require(isinstance(source, (str, os.PathLike, bytes)), f"files[{key!r}]", "a host path or bytes", source)
         path = guest_path(key, may_be_root=not isinstance(source, bytes))
         if path in files:
@@ -150,19 +72,78 @@ def _files(name: str, value: Any) -> dict[str, Source]:
     return files
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "backend": _backend,
-    "template": _optional("a template's name", str),
-    "execution_timeout": _seconds,
-    "on_timeout": _on_timeout,
-    "sandbox_timeout": _seconds,
-    "start_timeout": _seconds,
-    "network": _flag,
-    "env": _env,
-    "packages": _packages,
-    "files": _files,
-    "output_dir": _optional("a path", str, os.PathLike),
-    "on_output": _callback,
-    "callbacks": _sequence,
-}
-OPTION_NAMES = frozenset(_CHECKS)
+def _setup(value: Any) -> Any:
+    _require(value is None or isinstance(value, str), "setup", "Python source in a string", value)
+    if value and len(value) > MAX_CODE:
+        raise ValueError(f"setup is longer than {MAX_CODE:,} characters. Pass data with files=.")
+    return textwrap.dedent(value) if value and value.lstrip("\n").startswith((" ", "\t")) else value
+
+
+def _output_dir(value: Any) -> Any:
+    _require(value is None or isinstance(value, (str, os.PathLike)), "output_dir", "a path", value)
+    _require(value != "", "output_dir", "a path", value, ValueError)
+    return value
+
+
+def _on_output(value: Any) -> Any:
+    is_plain_function = callable(value) and not inspect.iscoroutinefunction(value)
+    _require(value is None or is_plain_function, "on_output", "a synchronous function that takes a string", value)
+    return value
+
+
+# A description completes the sentence "The option must be ...".
+_SECONDS = Field(gt=0, allow_inf_nan=False, description="a number of seconds, positive and finite")
+
+
+@pydantic.dataclasses.dataclass(kw_only=True, repr=False, config=pydantic.ConfigDict(strict=True))
+class Options:
+    """docs/options.md says what each one does. Make them with `check_options`, which explains what is wrong."""
+
+    backend: Annotated[str | Backend | None, PlainValidator(_backend)] = None
+    template: Annotated[str | None, Field(min_length=1, description="the name of a template or an image")] = None
+    execution_timeout: Annotated[float | None, _SECONDS] = 600
+    on_timeout: Annotated[Literal["kill", "interrupt"], Field(description='"kill" or "interrupt"')] = "interrupt"
+    sandbox_timeout: Annotated[float, _SECONDS] = 600
+    start_timeout: Annotated[float, _SECONDS] = 300
+    network: Annotated[bool, Field(description="True or False")] = False
+    env: Annotated[Mapping[str, str], PlainValidator(_env)] = dataclasses.field(default_factory=dict)
+    packages: Annotated[Sequence[requirements.Package], PlainValidator(_packages)] = ()
+    files: Annotated[Mapping[str, Source], PlainValidator(_files)] = dataclasses.field(default_factory=dict)
+    setup: Annotated[str | None, PlainValidator(_setup)] = None
+    output_dir: Annotated[str | os.PathLike[str] | None, PlainValidator(_output_dir)] = None
+    on_output: Annotated[Callable[[str], object] | None, PlainValidator(_on_output)] = None
+    callbacks: Annotated[Sequence[Any], PlainValidator(lambda value: _list("callbacks", value))] = ()
+
+
+OPTION_NAMES = frozenset(field.name for field in dataclasses.fields(Options))
+
+# A base class that has each option as an attribute, and nothing else of `Options`.
+if TYPE_CHECKING:
+    OptionAttributes = Options
+else:
+    OptionAttributes = type("OptionAttributes", (), {name: getattr(Options, name, None) for name in OPTION_NAMES})
+
+
+def check_options(values: Mapping[str, Any]) -> Options:
+    """Raises `TypeError` or `ValueError`. Lists and dicts are copied."""
+    try:
+        options = Options(**values)
+    except pydantic.ValidationError as errors:
+        problem = errors.errors()[0]
+    else:
+        backends.check_fit(options.backend, options.template, options.network)
+        return options
+    if problem["type"] == "value_error":
+        raise problem["ctx"]["error"]
+    name = str(problem["loc"][0])
+    wanted = Options.__pydantic_fields__[name].description  # type: ignore[attr-defined]
+    raise _mistake(name, wanted, values[name], TypeError if problem["type"].endswith("_type") else ValueError)
+
+
+def unknown_option(name: str, known: Iterable[str]) -> TypeError:
+    known = sorted(known)
+    close = difflib.get_close_matches(name, known, 1)
+    advice = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+    if name == "api_key":
+        advice = "A key is an argument of the backend: backend=E2BBackend(api_key=...), from sandbox_rlm.backends."
+    return TypeError(f"There is no option {name!r}. {advice}")

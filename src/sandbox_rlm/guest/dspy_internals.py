@@ -1,19 +1,49 @@
 """All that the guest knows of DSPy's private names, and why it has to. Each part is idle where its name is missing."""
 
 import functools
+import sys
 from typing import Any
 
 from ..protocol.foreign import Rules
 from ..protocol.plain import simplify
 from ..protocol.values import Simplify
+from . import origin
 from .stubs import Stubs
 
 BRIDGE = "dspy.primitives.sandbox_guest"
+PREDICT = "dspy.predict.predict"
 
 
 def is_hidden_name(name: str) -> bool:
     """Python's own names, and those that DSPy's set-up makes. The model neither reads them nor misses them."""
     return name.startswith(("__", "_dspy", "_raw_"))
+
+
+def remove_import_hooks() -> None:
+    """Such a finder links the guest's dspy to one call on the host, when dspy is first imported."""
+    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ != "InstallOnImport"]
+
+
+def keep_sub_agents_to_their_turn(module: Any) -> None:
+    """One that the model made in an earlier turn may not spend this turn's budget. A library's own may."""
+    predict = module.Predict
+    initialize, prepare = predict.__init__, getattr(predict, "_forward_preprocess", None)
+
+    @functools.wraps(initialize)
+    def create(agent: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialize(agent, *args, **kwargs)
+        maker: Any = sys._getframe(1)
+        while maker.f_back and maker.f_globals.get("__name__", "").startswith("dspy."):
+            maker = maker.f_back
+        if origin.current().turn and maker.f_code.co_filename.startswith("<step "):
+            agent._sandbox_turn = origin.current().turn
+
+    def check_and_prepare(agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if 0 < vars(agent).get("_sandbox_turn", 0) < origin.current().turn:
+            raise RuntimeError("This sub-agent is left from an earlier turn. Make it again.")
+        return prepare and prepare(agent, *args, **kwargs)
+
+    predict.__init__, predict._forward_preprocess = create, check_and_prepare
 
 
 def keep_value_rules(bridge: Any, stubs: Stubs) -> None:
@@ -56,3 +86,5 @@ def _make_tools_like_stubs(host_tool: Any, stubs: Stubs) -> None:
         vars(tool)["__doc__"] = tool.desc
 
     host_tool.__init__, host_tool.__call__, host_tool.__getattr__ = create, call_either_way, get_from_stub
+    # The host checks the arguments. Here they would be held to a JSON schema, which a date does not fit.
+    host_tool._validate_and_parse_args = lambda tool, /, **kwargs: kwargs

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..protocol import errors, values
 from ..protocol.messages import Need, Resume
-from . import dspy_internals
+from . import dspy_internals, origin
 from .bytecode import use_shared_bytecode
 from .inbox import Inbox
 from .layers import Layers, active_layers, forget_modules
@@ -39,13 +39,22 @@ class Importer:
         # Classes made with pydantic are handed to DSPy, so both must see the same one.
         self._unasked = {"dspy": "dspy", "pydantic": "pydantic", "pydantic_core": "pydantic"}
         self._dspy_spec: ModuleSpec | None = None
+        self._turn = 0
         self._adjustments: dict[str, Callable[[Any], None]] = {
             "multiprocessing": _start_by_fork,
+            "concurrent.futures.thread": origin.follow_pooled_work,
+            dspy_internals.PREDICT: dspy_internals.keep_sub_agents_to_their_turn,
             dspy_internals.BRIDGE: lambda bridge: dspy_internals.keep_value_rules(bridge, stubs),
         }
         for name in self._adjustments.keys() & sys.modules.keys():
             self._adjustments[name](sys.modules[name])
         sys.meta_path.insert(0, self)
+
+    def enter_turn(self, turn: int) -> None:
+        """Each turn of a conversation brings a hook of DSPy's, and an earlier one must not fire."""
+        if turn != self._turn:
+            self._turn, self._dspy_spec = turn, None
+            dspy_internals.remove_import_hooks()
 
     def between_steps(self) -> None:
         self._layers.keep_on_path()

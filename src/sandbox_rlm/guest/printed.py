@@ -6,12 +6,14 @@ import time
 
 from ..protocol.clip import Clip
 from ..protocol.limits import MAX_PRINTED, KiB
+from .redraws import Redraws
 
 _BATCH_SECONDS = 0.05
 
 
 class Printed:
     def __init__(self) -> None:
+        self._redraws = Redraws()  # before the clip, or a progress bar would push the rest out
         self._kept = Clip()
         self._batch: Clip | None = None
         self._batch_at = 0.0
@@ -19,14 +21,14 @@ class Printed:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def __bool__(self) -> bool:
-        return bool(self._kept)
+        return bool(self._kept or self._redraws)
 
     def begin_step(self, stream: bool) -> None:
         self._batch, self._streamed = Clip() if stream else None, 0
         self._decoder.reset()
 
     def write(self, data: bytes) -> None:
-        self._kept.write(data)
+        self._kept.write(self._redraws.write(data))
         if self._batch is not None:
             self._batch.write(data)
 
@@ -47,6 +49,7 @@ class Printed:
     def end_step(self, last_text: str = "") -> str:
         """All that was printed since the last step ended, and then `last_text`."""
         self._batch = None
+        self._kept.write(self._redraws.take_open_line())
         if last_text:
             self._kept.end_line()
             self._kept.write(last_text.encode(errors="replace"))

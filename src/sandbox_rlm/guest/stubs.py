@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..protocol import errors, values
-from ..protocol.messages import Call, Execute
+from ..protocol.messages import LEFT_FROM_EARLIER_TURN, Call, Execute
 from ..protocol.refusal import Unsendable
 from . import origin
 from .inbox import Inbox
@@ -28,20 +28,17 @@ class Stubs:
         self._lock = threading.Lock()
         self._step: Execute | None = None
         self._submission: tuple[str, str, bytes] | None = None
-
-        def SUBMIT(*args: Any, **kwargs: Any) -> NoReturn:
-            """End the step and give the final answer."""
-            self._submit(args, kwargs)
-
-        self._submit_stub = SUBMIT
+        self._submit_stub = self._make_submit(turn=0)
         setattr(builtins, STOP_IF_SUBMITTED, self._stop_if_submitted)
 
     def begin_step(self, namespace: dict[str, Any], step: Execute) -> None:
         if step.tools is not None:
             for name, stub in self.tools.items():
-                if namespace.get(name) is stub:
+                # DSPy puts an object of its own in a stub's place.
+                if namespace.get(name) is stub or type(namespace.get(name)).__name__ == "HostTool":
                     del namespace[name]
-            self.tools = {tool["name"]: self._make_stub(**tool) for tool in step.tools}
+            self.tools = {tool["name"]: self._make_stub(step.turn, **tool) for tool in step.tools}
+            self._submit_stub = self._make_submit(step.turn)
         namespace.update(self.tools, SUBMIT=self._submit_stub)
         self._step = step
 
@@ -51,12 +48,21 @@ class Stubs:
             submission, self._submission, self._step = self._submission, None, None
         return submission
 
-    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+    def _make_submit(self, turn: int) -> Callable[..., NoReturn]:
+        def SUBMIT(*args: Any, **kwargs: Any) -> NoReturn:
+            """End the step and give the final answer."""
+            self._submit(turn, args, kwargs)
+
+        return SUBMIT
+
+    def _submit(self, turn: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
         self._stop_if_submitted()
         step = self._step
         if step is None or self._link.is_forked:
             raise RuntimeError("SUBMIT works only while a step runs, and not in a child process.")
-        if origin.current() not in (step.step, None):
+        if turn not in (step.turn, 0):
+            raise RuntimeError(f"This call of SUBMIT() {LEFT_FROM_EARLIER_TURN}")
+        if origin.current().step not in (step.step, 0):
             raise RuntimeError("SUBMIT works only in this step's own code, not in a thread or task of an earlier one.")
         fields = _match_fields(["output"] if step.fields is None else step.fields, args, kwargs)
         try:
@@ -73,23 +79,26 @@ class Stubs:
         if self._submission and threading.current_thread() is threading.main_thread():
             raise Submitted
 
-    def _make_stub(self, name: str, doc: str | None, parameters: list[list[Any]], returns: str | None) -> Any:
+    def _make_stub(
+        self, turn: int, name: str, doc: str | None, parameters: list[list[Any]], returns: str | None
+    ) -> Any:
         def stub(*args: Any, **kwargs: Any) -> Any:
-            return self._call(name, args, kwargs)
+            # The host refuses it if either the stub or its caller is left from an earlier turn.
+            return self._call(name, min(turn, origin.current().turn or turn), args, kwargs)
 
         stub.__name__ = stub.__qualname__ = name
         stub.__module__, stub.__doc__ = "__main__", doc
         _set_signature(stub, parameters, returns)
         return stub
 
-    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, name: str, turn: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._stop_if_submitted()
         positional = [(f"argument {position}", value) for position, value in enumerate(args, 1)]
         try:
             body = values.dumps_all([*positional, *kwargs.items()])
         except Unsendable as refusal:
             raise TypeError(f"{name}(): {refusal}") from None
-        answer, body = self._link.ask(lambda id: Call(id, name, list(kwargs)), body)
+        answer, body = self._link.ask(lambda id: Call(id, name, list(kwargs), turn), body)
         result = self._inbox.value(body, answer.pieces)
         if answer.failed:
             raise errors.rebuild(**result)

@@ -90,6 +90,7 @@ class Worker:
 
     def _run(self, step: Execute, body: bytes) -> tuple[Cell | None, Outcome]:
         self._checkpoint.expect_any_change()
+        self._importer.enter_turn(step.turn)
         try:
             self._inputs.assign(step, body)
             self._stubs.begin_step(self._namespace, step)
@@ -126,7 +127,7 @@ class Worker:
             sys.setrecursionlimit(max(limit, sys.getrecursionlimit()))
 
     def _evaluate(self, step: Execute, cell: Cell) -> Outcome:
-        origin.begin_step(step.step)
+        origin.begin_step(step.step, step.turn)
         self._phase.set(phase.RUNNING)
         if step.restore is not None:
             return "value", "", values.dumps(self._checkpoint.restore(step.restore, step.restore_imports))

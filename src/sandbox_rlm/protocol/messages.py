@@ -11,6 +11,9 @@ from typing import Any, NamedTuple, get_args
 from .lines import ProtocolError
 
 NO_BODY = b"null"
+LEFT_FROM_EARLIER_TURN = (
+    "comes from a thread, task or object left from an earlier turn. Make that again, or use the global function."
+)
 
 
 # From the host to the worker.
@@ -31,6 +34,7 @@ class Execute(NamedTuple):
     checkpoint: bool  # whether to save the variables afterwards
     restore: int | None  # in place of code: bring back the variables as they were after this step
     restore_imports: bool
+    turn: int = 0  # counts from 1 in a conversation
 
 
 class Request(NamedTuple):
@@ -85,6 +89,7 @@ class Call(NamedTuple):
     id: int
     tool: str
     keywords: list[str]
+    turn: int = 0  # the one that the caller works for
 
 
 class Need(NamedTuple):

@@ -1,6 +1,8 @@
 """Notes for the model. Each is said once, at the end of the text of the next step that the model reads."""
 
 import collections
+import contextlib
+from collections.abc import Iterable
 
 
 class Briefing:
@@ -13,6 +15,12 @@ class Briefing:
         """`text` is one or more whole sentences. One that is already waiting is not doubled."""
         if text:
             self._notes.append(text)
+
+    def withdraw(self, notes: Iterable[str]) -> None:
+        """Those that have not been said yet will not be."""
+        for note in notes:
+            with contextlib.suppress(ValueError):
+                self._notes.remove(note)
 
     def appended_to(self, text: str) -> str:
         """`text`, and then a line for each waiting note, which now counts as said."""

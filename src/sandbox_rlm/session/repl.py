@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import weakref
@@ -18,7 +19,7 @@ from ..transfer import files
 from ..transfer.inputs import Inputs, Offer, are_trivial
 from ..transfer.outputs import Outputs
 from ..transfer.packages import Packages
-from . import restart_report, signatures
+from . import restart_report, signatures, user_setup
 from .briefing import Briefing
 from .dispatcher import INTERRUPTED, Dispatch, Dispatcher
 from .live_output import LiveOutput
@@ -36,6 +37,7 @@ class Repl:
     def __init__(self, connection: Connection, options: Options, outputs: Outputs | None, tree: SessionTree) -> None:
         self.connection = connection
         self.briefing = Briefing()
+        self._introduction: tuple[str, ...] = ()
         self._packages = Packages(options.packages, connection)
         self._inputs = Inputs(connection, self.briefing.add)
         self._outputs = outputs
@@ -62,8 +64,15 @@ class Repl:
                 files.send(options.files, connection, connection.start_deadline, folders)
             except (OSError, ImportError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
+            if options.setup:
+                with connection.tracer.span("step", is_setup=True, code_chars=len(options.setup)) as span:
+                    run = functools.partial(self._run, span=span)
+                    self._setups.append(user_setup.run(run, options, connection.start_deadline))
 
     def execute(self, step: Step, options: Options) -> Result:
+        self._introduction += step.introduction
+        for note in step.introduction:
+            self.briefing.add(note)
         if not step.is_read_by_model:
             return self._run_or_recover(step, options)
         try:
@@ -109,6 +118,15 @@ class Repl:
             else:
                 return self._inputs.raise_if_not_taken(step.variables, offer, done)
         raise Ended(self._inputs.too_large_for_memory(step.variables))
+
+    def end_turn(self) -> None:
+        """Let go of what belonged to one call of a conversation."""
+        self._tools.close_nested_sandboxes()
+        self._setups = [setup for setup in self._setups if not setup.turn]
+        self._described_tools = None
+        self._inputs.end_turn()
+        self.briefing.withdraw(self._introduction)
+        self._introduction = ()
 
     def stop_if_asked(self) -> None:
         self.connection.call(self._dispatcher.stop_if_asked)
@@ -162,14 +180,16 @@ class Repl:
         quiet = _quiet(options)
         # Inputs that the worker never got as far as using may be what killed it.
         variables = {**self._last_variables, **(step.variables if death.was_running else {})}
-        restoring = Step("", variables, step.fields, step.tools, step.invoke)
+        restoring = Step("", variables, step.fields, step.tools, step.invoke, turn=step.turn)
         worker, as_of, with_imports = death.next_worker, death.last_checkpoint, True
         while True:
             self._inputs.forget_worker()
             self._described_tools = {}
             try:
                 for setup in self._setups:
-                    self._run_in_new_worker(setup, quiet, worker, checkpoint=False)
+                    done = self._run_in_new_worker(setup, quiet, worker, checkpoint=False)[0]
+                    if done.outcome not in ("printed", "value"):
+                        self.briefing.add(f"Some set-up code failed in the new process:\n{done.text[-2000:]}")
                 done, body, _ = self._run_in_new_worker(
                     restoring, quiet, worker, restore=as_of, restore_imports=with_imports
                 )
@@ -178,7 +198,11 @@ class Repl:
                 worker, with_imports = again.next_worker, with_imports and not again.was_running
             else:
                 self._worker = worker
-                return restart_report.describe(death, done, body, as_of)
+                between_turns = step.is_setup and step.turn > 1
+                report = restart_report.describe(death, done, body, as_of, between_turns)
+                if between_turns:  # the step that met it is not the model's
+                    self.briefing.add(report)
+                return report
 
     def _run_in_new_worker(
         self, step: Step, options: Options, worker: int, **settings: int
@@ -211,6 +235,7 @@ class Repl:
             checkpoint=True,
             restore=None,
             restore_imports=True,
+            turn=step.turn,
         )._replace(**settings)  # type: ignore[arg-type]
         # Until the step's result comes, there is no knowing which tools the guest has.
         self._described_tools = None

@@ -16,9 +16,11 @@ class _Restored(pydantic.BaseModel):
     reset: list[str]
 
 
-def describe(death: WorkerDied, done: Done, body: bytes, last_finished: int) -> str:
+def describe(death: WorkerDied, done: Done, body: bytes, last_finished: int, between_turns: bool) -> str:
     """`done` and `body` are the result of bringing the variables back."""
-    if death.was_running:
+    if between_turns:
+        cause = f"The Python process died before this turn ({death.how})."
+    elif death.was_running:
         cause = f"The Python process died during this step ({death.how}). What the step assigned is lost."
     else:
         cause = f"The Python process died before this step ({death.how}), so none of this step's code ran."

@@ -37,6 +37,7 @@ class Session:
         self._repl: Repl | None = None
         self._running: StopRequest | None = None
         self._why_ended = ""
+        self._turn_lease: contextlib.ExitStack | None = None
 
     @property
     def sandbox_id(self) -> str | None:
@@ -103,14 +104,20 @@ class Session:
     def execute(self, step: Step) -> Result:
         with self._in_use() as repl:
             self._tree.join(self._close_as_child)  # one from a pool was started before anyone nested it
-            if step.caller:
-                repl.connection.keep_alive_until_the_end()
+            self._keep_alive_for_the_call(step, repl.connection)
             return repl.execute(step, self.options)
 
     def prepare_call(self, step: Step, packages: list[str]) -> None:
         with self._in_use() as repl:
-            repl.connection.keep_alive_until_the_end()
+            self._keep_alive_for_the_call(step, repl.connection)
             repl.prepare_call(step, packages, self.options)
+
+    def end_turn(self) -> None:
+        """In a conversation, with no step running. `sandbox_timeout` counts from here."""
+        lease, self._turn_lease = self._turn_lease, None
+        if lease and self._repl and os.getpid() == self._pid:
+            with lease:
+                self._repl.end_turn()
 
     def write_file(self, path: str, data: bytes) -> None:
         with self._in_use() as repl:
@@ -136,6 +143,13 @@ class Session:
             raise Ended("This interpreter belongs to the process that this one was forked from. Make a new one here.")
         if self._state.state == "ended":
             raise Ended(f"This interpreter has ended; make a new one. {self._why_ended}")
+
+    def _keep_alive_for_the_call(self, step: Step, connection: Connection) -> None:
+        if step.turn and not self._turn_lease:
+            self._turn_lease = contextlib.ExitStack()
+            self._turn_lease.enter_context(connection.kept_alive())
+        elif step.caller and not step.turn:
+            connection.keep_alive_until_the_end()
 
     def _handle(self, event: Event) -> None:
         with self._lock:

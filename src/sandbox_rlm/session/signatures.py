@@ -5,9 +5,12 @@ import inspect
 from inspect import Parameter
 from typing import Any
 
+import dspy
+
 from .. import dspy_internals, keys, values
 from ..dspy_internals import Tool
 from ..protocol.refusal import Unsendable
+from ..tool_arguments import PythonValuesTool
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 _LONGEST_DEFAULT = 200
@@ -29,13 +32,14 @@ def describe(name: str, tool: Tool) -> dict[str, Any]:
 def call(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Call `tool`, even if it shows positional parameters and takes keywords only, as DSPy's wrappers do."""
     function = dspy_internals.wrapped_function(tool)
+    run = PythonValuesTool(tool) if isinstance(tool, dspy.Tool) else tool
     if not args or not (function or _takes_keywords_only(tool)):
-        return tool(*args, **kwargs)
+        return run(*args, **kwargs)
     signature = _signature(tool)
     signature.bind_partial(*args, **kwargs)  # for its errors
     filled = list(signature.parameters.values())[: len(args)]
     if all(parameter.kind is Parameter.POSITIONAL_OR_KEYWORD for parameter in filled):
-        return tool(**{parameter.name: value for parameter, value in zip(filled, args, strict=True)}, **kwargs)
+        return run(**{parameter.name: value for parameter, value in zip(filled, args, strict=True)}, **kwargs)
     return (function or tool)(*args, **kwargs)  # `*args` and `/` have no names to go by
 
 

@@ -28,6 +28,8 @@ class Step:
     caller: Caller | None = None
     stop: StopRequest = field(default_factory=StopRequest)
     text_fields: Sequence[str] = ()
+    turn: int = 0  # counts from 1 in a conversation
+    introduction: tuple[str, ...] = ()  # notes for the model that hold for this turn only
 
     @property
     def is_setup(self) -> bool:

@@ -15,7 +15,7 @@ from ..lifecycle import Ended
 from ..protocol import errors
 from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
 from ..protocol.lines import ProtocolError
-from ..protocol.messages import Answer, Call, Need, encode
+from ..protocol.messages import LEFT_FROM_EARLIER_TURN, Answer, Call, Need, encode
 from ..protocol.values import loads
 from ..transfer import uploads
 from ..transfer.packages import Packages
@@ -144,6 +144,8 @@ class ToolServer:
             return True, _encode_error(OSError(error.errno, f"{name} could not be sent. {error.strerror}"), tools), []
 
     def _call(self, call: Call, body: bytes, step: Step) -> Any:
+        if call.turn != step.turn:
+            raise RuntimeError(f"This call of {call.tool[:80]}() {LEFT_FROM_EARLIER_TURN}")
         if call.tool not in step.tools:
             raise NameError(f"There is no tool named {call.tool[:80]!r} in this step.")
         if dspy_internals.may_start_sandboxes(call.tool):

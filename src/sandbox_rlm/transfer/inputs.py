@@ -99,6 +99,9 @@ class Inputs:
     def forget_worker(self) -> None:
         self._known_to_worker = set()
 
+    def end_turn(self) -> None:
+        self._told_of_reset = set()
+
     def close(self) -> None:
         self._sent = {}
 
