@@ -14,6 +14,12 @@ BRIDGE = "dspy.primitives.sandbox_guest"
 PREDICT = "dspy.predict.predict"
 
 
+def reduce_prediction(value: Any) -> Any:
+    """A sub-agent's result is worth keeping, but it refers to a signature that cannot be pickled. Its fields can."""
+    is_prediction = type(value).__module__ == "dspy.primitives.prediction" and type(value).__name__ == "Prediction"
+    return (type(value), (value._store,)) if is_prediction else NotImplemented
+
+
 def is_hidden_name(name: str) -> bool:
     """Python's own names, and those that DSPy's set-up makes. The model neither reads them nor misses them."""
     return name.startswith(("__", "_dspy", "_raw_"))

@@ -39,6 +39,10 @@ class Gauge:
         self._cgroups = [cgroup for cgroup in _limited_cgroups() if cgroup[0] < machine]
         self.limit = min(machine, self._per_process, *(limit for limit, _, _ in self._cgroups))
 
+    @property
+    def limit_in_words(self) -> str:
+        return f", of which the sandbox has {self.limit // MiB:.0f} MiB" if self.limit < math.inf else ""
+
     def room(self, pid: int) -> float:
         rooms = [1024 * _numbers("/proc/meminfo").get("MemAvailable:", math.inf)]
         for limit, statistics, held in self._cgroups:

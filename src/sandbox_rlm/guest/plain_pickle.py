@@ -4,10 +4,12 @@ import _pickle  # the `pickle` module would add a few milliseconds to every star
 from collections.abc import Callable
 from typing import Any
 
+from . import dspy_internals
+
 # What these packages define is data, which means the same in another process.
 _PLAIN = frozenset({
     "builtins", "array", "collections", "copyreg", "datetime", "decimal", "fractions", "pathlib", "re", "uuid",
-    "zoneinfo", "dateutil", "numpy", "pandas", "pyarrow", "pytz",
+    "zoneinfo", "dateutil", "numpy", "pandas", "pyarrow", "pytz", "dspy",
 })  # fmt: skip
 
 
@@ -40,11 +42,11 @@ class _Sink:
         self.size = 0
         self._write, self._limit = write, limit
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: Any) -> None:
         self.size += memoryview(data).nbytes
         if self.size > self._limit:
             raise TooLarge
-        self._write(data if isinstance(data, bytes) else data.raw() if hasattr(data, "raw") else data)
+        self._write(data.raw() if isinstance(data, _pickle.PickleBuffer) else data)  # an array, in any order
 
 
 class _Pickler(_pickle.Pickler):
@@ -52,4 +54,4 @@ class _Pickler(_pickle.Pickler):
         """Called for everything but strings, numbers and the built-in containers."""
         if not _is_plain(value if callable(value) else type(value)):
             raise TypeError(f"{type(value).__name__} is not plain")
-        return NotImplemented
+        return dspy_internals.reduce_prediction(value)

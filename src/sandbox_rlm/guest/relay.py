@@ -201,7 +201,7 @@ class _Relay:
                     step.was_interrupted = True
                     worker.interrupt()
             if self._memory.seconds_to_next_look() <= 0 and not self._memory.look(is_running):
-                worker.kill("it ran out of memory")
+                worker.kill(worker.out_of_memory)
         if not self._host.is_behind and self._printed.seconds_to_next_batch() <= 0:
             self._send_batch()
         next_batch = math.inf if self._host.is_behind else self._printed.seconds_to_next_batch()

@@ -20,6 +20,7 @@ _PIPE_SIZE = 16 * os.sysconf("SC_PAGESIZE")
 class WorkerProcess:
     def __init__(self, directory: str, gauge: Gauge) -> None:
         self.phase = Phase()
+        self.out_of_memory = "it ran out of memory" + gauge.limit_in_words
         self._why_killed: str | None = None
         self._lines = LineBuffer(MAX_LINE)
         self._unwritten = bytearray()
@@ -81,7 +82,7 @@ class WorkerProcess:
             return f"exit status {code}"
         names = {number.value: number.name for number in signal.Signals}
         likely = {
-            signal.SIGKILL: ", most likely because it ran out of memory",
+            signal.SIGKILL: f", most likely because {self.out_of_memory}",
             signal.SIGSEGV: ", from very deep recursion or a fault in compiled code",
         }
         return f"killed by {names.get(-code, f'signal {-code}')}{likely.get(-code, '')}"  # type: ignore[call-overload]

@@ -1,0 +1,70 @@
+"""What DSPy set up in a worker is there in the next."""
+
+import os
+import signal
+
+import dspy
+import psutil
+
+from sandbox_rlm import SandboxInterpreter
+from tests.support import Scripted, eventually, needs_dspy_35, run_rlm
+
+CRASH = "import os; os._exit(1)"
+
+
+class Words(dspy.SandboxSerializable):
+    def sandbox_setup(self):
+        return "class Bag:\n    def __init__(self, text): self.words = text.split()"
+
+    def to_sandbox(self):
+        return b"a b c"
+
+    def sandbox_assignment(self, name, data):
+        return f"{name} = Bag({data})"
+
+    def rlm_preview(self, max_chars=500):
+        return "Words"
+
+
+def test_typed_inputs_tools_and_paid_results_are_there_after_a_crash(factory):
+    asked = []
+
+    def shout(text: str) -> str:
+        return text.upper()
+
+    result = run_rlm(
+        "n, bag -> answer",
+        factory,
+        "paid = llm_query_batched(bag.words)",
+        CRASH,
+        "SUBMIT(shout(' '.join([*paid, *bag.words, str(n)])))",
+        tools=[shout],
+        lm=Scripted(lambda prompt: asked.append(prompt) or 2 * prompt),
+        n=1,
+        bag=Words(),
+    )
+    assert result.answer == "AA BB CC A B C 1" and sorted(asked) == ["a", "b", "c"]
+    assert "died" in result.trajectory[1]["output"] and "Lost" not in result.trajectory[1]["output"]
+
+
+@needs_dspy_35
+def test_sub_agents_work_after_a_crash_here_or_in_a_nested_sandbox(factory):
+    result = run_rlm(
+        "n -> answer",
+        factory,
+        "from dspy import Predict\nfirst = Predict('q -> answer')(q='?')",
+        CRASH,
+        "again, nested = Predict('q -> answer')(q='?'), dspy.RLM('inner -> answer')(inner=2)",
+        "SUBMIT(f'{first.answer}, {again.answer}, {nested.answer}')",
+        lm=Scripted(inner=["x = llm_query('?') and inner", CRASH, "SUBMIT(dspy.Predict('q -> answer') and str(x))"]),
+        n=1,
+    )
+    assert result.answer == "from the model, from the model, 2"
+
+
+def test_a_worker_that_died_in_the_pool_costs_the_model_no_step_of_dspys_set_up(standins):
+    box = SandboxInterpreter(backend="e2b")
+    worker = box("import os; os.getpid()")
+    os.kill(worker, signal.SIGKILL)
+    eventually(lambda: not psutil.pid_exists(worker))
+    assert run_rlm("bag -> answer: int", lambda: box, "SUBMIT(len(bag.words))", bag=Words()).answer == 3
