@@ -16,6 +16,7 @@ from dspy_monty_interpreter import MontyInterpreter
 from examples.samples import generate_logs
 from sandbox_rlm import SandboxInterpreter
 from tests.benchmarks.containers import docker
+from tests.benchmarks.memory import memory
 from tests.standins import StandIn
 
 PEERS = {"ours": SandboxInterpreter.factory(backend="local"), "Local": dspy.LocalInterpreter, "Monty": MontyInterpreter}
@@ -205,7 +206,7 @@ def scale():
 
 
 if __name__ == "__main__":
-    parts = {"local": local, "scale": scale, "clouds": clouds, "docker": docker}
+    parts = {"local": local, "scale": scale, "memory": memory, "clouds": clouds, "docker": docker}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -26,7 +26,7 @@ from .uploads import ChunkedUpload
 
 _LARGEST_INLINE = 64 * KiB
 _MOST_INLINE = 8 * MiB  # in all
-_PIECE = 2 * MiB  # many calls may be sending at once, and each holds a few pieces
+_PIECE = 1536 * KiB  # many calls may be sending at once, and each holds a few pieces
 _QUICK_PICKLE = 32 * MiB
 _LONGEST_PICKLE = 8 * MAX_INPUTS  # it can be several times as long as the JSON
 _ATTEMPTS = 3

@@ -42,6 +42,8 @@ def in_memory(value: Any, sample: int = _SAMPLE) -> float:
         value = values.simplify(value)
     if value is None or type(value) is bool or (type(value) is int and -5 <= value <= 256):
         return 0  # Python shares these
+    if type(value) is str and not value.isascii():
+        value += " "  # a new string, without the UTF-8 copy that Python may keep inside this one
     size: float = sys.getsizeof(value)
     if isinstance(value, (list, tuple, set, frozenset, dict)) and value:
         items = value.values() if isinstance(value, dict) else value

@@ -1,0 +1,97 @@
+"""Tables and arrays in whole RLM calls."""
+
+from typing import Any
+
+import dspy
+import numpy as np
+import pandas as pd
+import pydantic
+import pytest
+
+from sandbox_rlm import DataFrame, SandboxInterpreter
+from tests.support import Scripted, needs_dspy_35, run_python, run_rlm
+
+LOCAL = SandboxInterpreter.factory(backend="local")
+SALES = pd.DataFrame(
+    {"shop": pd.Categorical(["a", "b"] * 5000), "sum": np.arange(10_000) / 7, "note": ["é", None] * 5000},
+    pd.date_range("2026-01-01", periods=10_000, freq="h", tz="Europe/Berlin", name="at"),
+)
+
+
+class Parts(pydantic.BaseModel):
+    tables: list[DataFrame]
+
+
+class Report(dspy.Signature):
+    sales: DataFrame = dspy.InputField()
+    weights: Any = dspy.InputField()
+    totals: DataFrame = dspy.OutputField()
+    parts: Parts = dspy.OutputField()
+    names: list[str] = dspy.OutputField()
+    summary: str = dspy.OutputField()
+
+
+def first_rows(table: DataFrame, count: int) -> DataFrame:
+    return table.head(count)
+
+
+@pytest.mark.parametrize("prelude", ["", pytest.param("import dspy", marks=needs_dspy_35)])
+def test_tables_go_in_through_tools_and_out(prelude):
+    lm, answer = Scripted(), "totals=first_rows(table=sales, count=3), parts={'tables': [sales]}"
+    steps = [
+        f"{prelude}\nprint(weights * 2, sales.groupby('shop', observed=True)['sum'].max().size, sales.describe().shape)",
+        "sales['sum'] = 0",
+        f"SUBMIT({answer}, names=[], summary=sales)",
+        f"SUBMIT({answer}, names=[], summary=[sales['sum']])",
+        f"SUBMIT({answer}, names=sales, summary='')",
+        f"SUBMIT({answer}, names=sales.columns, summary='')",
+    ]
+    result = run_rlm(Report, LOCAL, *steps, tools=[first_rows], lm=lm, sales=SALES, weights=np.arange(2))
+    pd.testing.assert_frame_equal(result.totals, SALES.head(3), check_exact=True)
+    pd.testing.assert_frame_equal(result.parts.tables[0], SALES, check_exact=True)
+    outputs = [step["output"] for step in result.trajectory]
+    assert outputs[0].startswith("[0 2] 2 (8, 1)") and "reset" not in outputs[0] and "`sales` is an input" in outputs[1]
+    assert all("must be a string" in text for text in outputs[2:4]) and "must be a list" in outputs[4]
+    prompt = str(lm.history[0]["messages"])
+    assert all(text in prompt for text in ("10,000 rows", "category", "5,000 missing", "with shape (2,)"))
+
+
+def test_a_bare_guest_is_sent_what_tables_need_and_each_table_once(interpreters, standins):
+    provider = standins["e2b"]
+    box = interpreters({"give": lambda: SALES["sum"]}, backend="e2b")
+    assert box("import sys; 'pandas' in sys.modules") is False
+    pd.testing.assert_series_equal(box("give()"), SALES["sum"], check_exact=True)
+    pd.testing.assert_frame_equal(box("sales", {"sales": SALES}), SALES, check_exact=True)
+    before, changed = provider.stats()["bytes_in"], SALES.copy()
+    assert box("len(sales), 'dspy' in sys.modules", {"sales": changed}) == (10_000, False)
+    assert provider.stats()["bytes_in"] - before < 2000
+    changed.iloc[-1, 1] = -1
+    assert box("sales['sum'].min()", {"sales": changed}) == -1
+
+
+@pytest.mark.parametrize("text", ['[{"n": 1}, {"n": 2}]', "sales.csv"])
+def test_the_extract_fallback_can_give_only_rows(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    SALES.to_csv("sales.csv")
+    signature = dspy.Signature({"question": (str, dspy.InputField()), "totals": (DataFrame, dspy.OutputField())})
+    rlm = dspy.RLM(signature, interpreter_factory=LOCAL, max_iters=1)
+    with dspy.context(lm=Scripted(lambda prompt: {"totals": text}, question=["1"])):
+        if text.startswith("["):
+            assert rlm(question="?").totals["n"].tolist() == [1, 2]
+        else:
+            with pytest.raises(dspy.DSPyError, match="failed to parse"):
+                rlm(question="?")
+
+
+def test_the_host_needs_pandas_only_for_a_table():
+    script = """
+        import sys, dspy, sandbox_rlm
+        assert not {'pandas', 'pyarrow'} & set(sys.modules)
+        sys.modules['pandas'] = None
+        with sandbox_rlm.SandboxInterpreter(backend='local') as box:
+            try:
+                box("import pandas; pandas.DataFrame({'a': [1]})")
+            except dspy.CodeExecutionError as error:
+                print(error, box("1 + 1"))
+    """
+    assert run_python(script).split("but ")[1].startswith("the value cannot cross")
