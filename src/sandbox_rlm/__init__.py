@@ -1,7 +1,16 @@
 """Run the code that `dspy.RLM` writes in a real sandbox: E2B, Superserve or a confined local process."""
 
 from .async_call import asyncify
+from .fields.paths import Directory, File
 from .fields.tables import DataFrame
 from .interpreter import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter
 
-__all__ = ["DataFrame", "E2BInterpreter", "SandboxInterpreter", "SuperserveInterpreter", "asyncify"]
+__all__ = [
+    "DataFrame",
+    "Directory",
+    "E2BInterpreter",
+    "File",
+    "SandboxInterpreter",
+    "SuperserveInterpreter",
+    "asyncify",
+]

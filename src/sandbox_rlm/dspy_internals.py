@@ -5,6 +5,7 @@ No module or class of DSPy's is changed.
 
 import functools
 import inspect
+import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -83,7 +84,8 @@ def starting_rlm() -> RlmCall | None:
 
 
 def output_annotations(forward_locals: Mapping[str, Any]) -> dict[str, Any]:
-    signature = getattr(forward_locals.get("self"), "signature", None)
+    module = forward_locals.get("self")
+    signature = getattr(getattr(module, "_flex", module), "signature", None)
     return {name: field.annotation for name, field in getattr(signature, "output_fields", {}).items()}
 
 
@@ -113,6 +115,28 @@ def prompt(caller: Caller, tools: Mapping[str, Tool]) -> Prompt:
     has_history = bool(getattr(known.get("history"), "messages", None))
     instructions = getattr(factory, "execution_instructions", "")
     return Prompt(build(*arguments).instructions, instructions, has_history)
+
+
+def ends_call(caller: Caller | None, has_value: bool) -> bool:
+    """Whether no step will follow this one, though it did not submit: RLM's last, or the one that runs a Flex."""
+    names = caller.locals if caller and not caller.is_setup else {}
+    if hasattr(names.get("self"), "_flex"):
+        return has_value
+    return "iteration" in names and names["iteration"] + 1 == getattr(names.get("self"), "max_iters", None)
+
+
+def submitted_text(value: Any) -> str | None:
+    """Once the guest has imported dspy, each submitted value comes in an envelope."""
+    if type(value) is dict and value.keys() == {getattr(sys.modules.get(BRIDGE), "TAG", None), "session", "value"}:
+        value = value["value"]
+    return value if type(value) is str else None
+
+
+def read_as_flex_will(caller: Caller | None, result: str) -> None:
+    """Run the validators of Flex's output fields."""
+    names = caller.locals if caller else {}
+    fields = json.loads(result)
+    names["self"]._to_prediction(*((fields["fields"], names["session"].decode) if "session" in names else (fields,)))
 
 
 def is_own_import(code: str) -> bool:

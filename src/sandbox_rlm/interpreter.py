@@ -24,6 +24,7 @@ from .protocol.lines import ProtocolError
 from .protocol.refusal import Unsendable
 from .protocol.values import loads
 from .session import Result, Session, Step, StepFailed, StopRequest, ToolAborted, run_tool
+from .session.files import with_paths_ready
 from .transfer.files import guest_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -87,7 +88,7 @@ class SandboxInterpreter(Configurable):
                     )
                 step = self._check(code, {} if variables is None else variables, stop)
                 self._start_if_needed()
-                return _interpret(step, self._session.execute(step))
+                return with_paths_ready(step, _interpret(step, self._session.execute(step)))
             finally:
                 self._session.release(stop)
 

@@ -1,7 +1,8 @@
 """`files`, `output_dir`, `write_file`, `read_file` and `packages`."""
 
-import os
 import random
+import zipfile
+from unittest.mock import ANY
 
 import pytest
 
@@ -47,21 +48,6 @@ def test_files_directories_and_bytes_arrive_byte_for_byte(make, tmp_path):
     assert (box.read_file("deep/one.txt"), box.read_file("given")) == (b"first\r\n", b"\0")
 
 
-def test_a_link_brings_in_nothing_from_outside(make, tmp_path, caplog):
-    (tmp_path / "secret").write_text("secret")
-    (shared := tmp_path / "shared").mkdir()
-    (shared / "real").write_text("real")
-    for name, target in {"inside": shared / "real", "outside": "../secret", "parent": "..", "loop": "."}.items():
-        (shared / name).symlink_to(target)
-    os.mkfifo(shared / "pipe")
-    box = make(files={"data": shared})
-    assert box("import os; sorted(os.listdir('data')), open('data/inside').read()") == (
-        ["inside", "loop", "real"],
-        "real",
-    )
-    assert "outside" in caplog.text and "pipe" in caplog.text
-
-
 def test_write_file_and_read_file(make):
     data = random.Random(0).randbytes(9 * 2**20)
     box = make({"deliver": lambda: box.write_file("from_tool.txt", "é")})
@@ -97,18 +83,27 @@ def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):
         {"files": {"empty/now": b"3"}},
     )
     assert "died" in error_of(box, "pathlib.Path('outputs/last').write_text('4'); os._exit(1)")
-    del files["empty"]
+    del files["empty"], files["large"]
     assert saved(tmp_path / "out", box) == files | {"empty/now": b"3", "last": b"4"}
 
 
-def test_only_files_of_the_working_directory_are_copied(make, tmp_path):
+def test_files_left_open_arrive_whole_or_hold_up_the_answer(make, tmp_path):
     box = make(output_dir=tmp_path)
-    box(
-        "import os; os.symlink('/etc/passwd', 'outputs/link'); os.symlink('/etc', 'outputs/up'); os.mkfifo('outputs/p')"
-    )
-    box("_ = open('outputs/real', 'w').write('real')")
-    box("open('beside', 'w').write('beside'); os.symlink('../beside', 'outputs/near')")
-    assert saved(tmp_path, box) == {"real": b"real", "near": b"beside"}
+    box("""
+import csv, logging, mmap, os, sqlite3, zipfile
+text = open('outputs/text', 'w'); text.write('report')
+rows = csv.writer(open('outputs/rows', 'w', newline='')); rows.writerow([1, 2])
+log = logging.FileHandler('outputs/log')
+file = open('outputs/map', 'w+b'); file.truncate(5); memory = mmap.mmap(file.fileno(), 0); memory[:] = b'first'
+archive = zipfile.ZipFile('outputs/a.zip', 'w'); archive.writestr('x', 'y')
+""")
+    box("_ = text.write('!'); memory[:] = b'later'")
+    whole = {"text": b"report!", "rows": b"1,2\r\n", "log": b"", "map": b"later"}
+    assert saved(tmp_path, box) == whole | {"a.zip.unfinished": ANY}
+    assert "'outputs/a.zip' for the user: it is still open" in error_of(box, "SUBMIT(1)")
+    assert box("archive.close(); SUBMIT(1)").output == {"output": 1}
+    assert saved(tmp_path, box) == whole | {"a.zip": ANY}
+    assert zipfile.ZipFile(next(tmp_path.glob("*/a.zip"))).read("x") == b"y"
 
 
 def test_outputs_past_the_limit_are_refused_until_they_are_removed(make, tmp_path):

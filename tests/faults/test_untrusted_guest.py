@@ -1,6 +1,5 @@
 """Model code shares the worker's process, so it can write anything to the channel."""
 
-import json
 import threading
 
 import pytest
@@ -78,8 +77,8 @@ def test_forged_output_names_write_nothing_outside_the_directory(forger, tmp_pat
     names = ["../escape", "../../escape", str(tmp_path / "escape"), "a/../../escape", "", "a\0", "a/" * 50 + "b"]
     forger("worker = next(thing for thing in gc.get_objects() if type(thing).__name__ == 'Files')")
     forger("worker.read = lambda spans: [b'x' for _ in spans]")
-    listing = json.dumps({name: [1, 1] for name in names})
-    assert "and 6 more" in error_of(forger, f"worker.outputs_if_changed = lambda: {listing}")
+    listing = dict.fromkeys(names, ("file", 1, 1, None))
+    assert "and 6 more" in error_of(forger, f"worker.listing = lambda *_: {listing}; open('outputs/a', 'w').close()")
     assert list(tmp_path.rglob("*")) == []
 
 

@@ -1,64 +1,98 @@
-"""The guest's working directory: files in, files out, and what is in `outputs/`."""
+"""The guest's working directory: what the host asks to put in it, to list and to read."""
 
 import contextlib
 import errno
-import itertools
 import os
+import signal
 import stat
 import time
-from collections.abc import Iterator
+import zlib
+from typing import Any
 
-from ..protocol.limits import MAX_OUTPUT_FILES
+from ..protocol import values
+from ..protocol.limits import MAX_OUTPUT_BYTES, MiB
+from ..protocol.listing import FILE, FLUSHED, WHOLE, Entry, Listing
 from .inbox import Inbox
+from .tree import Found, scan
 
-_CLOCK_TICK_NS = 10_000_000
+_CLOCK_TICK_SECONDS = 0.01
+_WATCH_SECONDS = 0.3
 
 
 class Files:
     def __init__(self, inbox: Inbox) -> None:
+        self.root = os.getcwd()  # code may change directory later
         self._inbox = inbox
-        self._root = os.getcwd()  # code may change directory later
-        self._reported: dict[str, list[int]] = {}
+        self._flusher: Any = None
+        values.READERS["path"] = self._as_path
+        signal.signal(signal.SIGIO, lambda *_: None)  # sent if a file is opened while `writers` has a lease on it
 
     def unpack(self, pieces: list[str]) -> None:
-        self._inbox.unpack(pieces, self._root)
+        self._inbox.unpack(pieces, self.root)
 
     def read(self, spans: list[tuple[str, int, int]]) -> list[bytes]:
         return [self._read_span(*span) for span in spans]
 
-    def outputs_if_changed(self) -> dict[str, list[int]] | None:
-        listing = dict(itertools.islice(self._outputs(), MAX_OUTPUT_FILES + 1))
-        if listing == self._reported:
-            return None
-        self._reported = listing
-        # File times are coarse. Wait out this tick, so that the next change gets another time.
-        newest = max((version for _, version in listing.values()), default=0)
-        if abs(time.time_ns() - newest) < 2 * _CLOCK_TICK_NS:
-            time.sleep(_CLOCK_TICK_NS / 1e9)
-        return listing
+    def locate(self, path: str) -> tuple[str, str]:
+        """A path as code gave it, made absolute and made relative to the working directory."""
+        path = os.path.expanduser(path)
+        with contextlib.suppress(OSError):  # code has deleted the current directory
+            path = os.path.abspath(path) if os.path.lexists(path) else path
+        path = os.path.normpath(os.path.join(self.root, path))
+        return path, os.path.relpath(path, self.root)
 
-    def _outputs(self) -> Iterator[tuple[str, list[int]]]:
-        top = os.path.join(self._root, "outputs")
-        pending = [] if os.path.islink(top) else [""]
-        while pending:
-            folder = pending.pop()
-            with contextlib.suppress(OSError), os.scandir(os.path.join(top, folder)) as entries:
-                for entry in entries:
-                    with contextlib.suppress(OSError):  # it went while we looked
-                        if entry.is_dir(follow_symlinks=False):
-                            pending.append(f"{folder}{entry.name}/")
-                        elif entry.is_file() and (not entry.is_symlink() or self._holds(entry.path)):
-                            yield folder + entry.name, [entry.stat().st_size, entry.stat().st_ctime_ns]
+    def listing(self, path: str, thorough: bool) -> Listing:
+        """Open files are flushed first. A thorough listing also looks for other writers, and has checksums."""
+        from . import writers
 
-    def _holds(self, path: str) -> bool:
-        return os.path.realpath(path).startswith(os.path.join(self._root, ""))
+        top = os.path.join(self.root, path)
+        tree = scan(top)
+        self._flusher = self._flusher or writers.Flusher()
+        kinds = self._flusher.flush(writers.open_for_writing({each.inode for each in tree.values()}), thorough)
+        if kinds:
+            tree = scan(top)
+        is_busy = thorough and writers.has_background_work()
+        # File times are coarse. After this, any further change gets another time.
+        newest = max((each.version for each in tree.values()), default=0) / 1e9
+        time.sleep(_WATCH_SECONDS if is_busy and newest else _CLOCK_TICK_SECONDS * (time.time() - newest < 1))
+        later = scan(top) if thorough else tree
+        has_checksums = thorough and sum(each.size for each in later.values()) <= MAX_OUTPUT_BYTES
+
+        def describe(name: str, found: Found) -> Entry:
+            if found.kind != FILE:
+                return Entry(found.kind)
+            kind, version = kinds.get(found.inode, FILE), found.version
+            if kind == writers.MAPPED:
+                kind, version = FLUSHED, time.time_ns()
+            if thorough and kind in WHOLE:
+                is_shared = is_busy if kind == FLUSHED else writers.is_open_elsewhere(found.path)
+                kind = "busy" if is_shared or found != tree.get(name) else kind
+            return Entry(kind, found.size, version, _checksum(found) if has_checksums else None)
+
+        return {name: describe(name, found) for name, found in later.items()}
+
+    def _as_path(self, path: str) -> Any:
+        from pathlib import Path
+
+        return Path(self.root, path)
 
     def _read_span(self, path: str, offset: int, length: int) -> bytes:
         def without_waiting(path: str, flags: int) -> int:
             return os.open(path, flags | os.O_NONBLOCK)
 
-        with open(os.path.join(self._root, path), "rb", opener=without_waiting) as file:
+        with open(os.path.join(self.root, path), "rb", opener=without_waiting) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file", path)
             file.seek(offset)
             return file.read(length)
+
+
+def _checksum(found: Found) -> int | None:
+    checksum = 0
+    try:
+        with open(found.path, "rb") as file:
+            for offset in range(0, found.size, MiB):
+                checksum = zlib.crc32(file.read(min(MiB, found.size - offset)), checksum)
+    except OSError:  # the host will meet the same error, and report it
+        return None
+    return checksum

@@ -26,7 +26,7 @@ _MOST_UNCOMPILED = 3000
 class Importer:
     """A finder. It goes first on `sys.meta_path` at start, which puts it just behind the hook that DSPy adds."""
 
-    def __init__(self, link: Link, inbox: Inbox, stubs: Stubs) -> None:
+    def __init__(self, link: Link, inbox: Inbox, stubs: Stubs, adjustments: dict[str, Callable[[Any], None]]) -> None:
         self._link = link
         self._inbox = inbox
         self._uncompiled: list[str] = []
@@ -41,6 +41,7 @@ class Importer:
         self._dspy_spec: ModuleSpec | None = None
         self._turn = 0
         self._adjustments: dict[str, Callable[[Any], None]] = {
+            **adjustments,
             "multiprocessing": _start_by_fork,
             "concurrent.futures.thread": origin.follow_pooled_work,
             dspy_internals.PREDICT: dspy_internals.keep_sub_agents_to_their_turn,

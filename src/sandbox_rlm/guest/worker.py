@@ -15,12 +15,14 @@ from ..protocol.messages import NO_BODY, Answer, Done, Execute, Request
 from ..protocol.refusal import Unsendable
 from . import memory, origin, phase
 from .cell import Cell
+from .charts import Charts
 from .checkpoint import Checkpoint
 from .files import Files
 from .imports import Importer, describe_guest
 from .inbox import Inbox
 from .inputs import Inputs
 from .link import Link
+from .outputs import Outputs
 from .stdio import Stdio
 from .stubs import Stubs
 from .tracebacks import format_error
@@ -39,9 +41,12 @@ class Worker:
         inbox = Inbox(directory)
         self._link = Link(reads, writes, on_unclaimed=inbox.discard)
         self._files = Files(inbox)
+        self._outputs = Outputs(self._files.root)
+        self._charts = Charts(self._files.root)
         self._stubs = Stubs(self._link, inbox)
-        self._importer = Importer(self._link, inbox, self._stubs)
+        self._importer = Importer(self._link, inbox, self._stubs, self._charts.adjustments)
         self._namespace = _new_main_module()
+        vars(builtins)["display"] = self._charts.display
         self._reserve = memory.Reserve(gauge)
         self._is_in_model_code = False
         self._link.listen(self._answer)
@@ -71,11 +76,14 @@ class Worker:
         self._checkpoint.forget_all_but_the_last()
 
     def _serve_step(self, step: Execute, body: bytes) -> None:
+        self._charts.are_outputs_kept = step.keeps_outputs
         cell, (outcome, text, body) = self._run(step, body)
         self._stdio.flush()
         if self._link.is_forked:
             os._exit(0)  # the child of an os.fork() ran on to the end of the step
-        outputs = self._files.outputs_if_changed() if step.watch_outputs else None
+        outputs = self._outputs.fingerprint(step.keeps_outputs)
+        if step.keeps_outputs:
+            outcome, text, body = self._outputs.with_note_on_strays(outcome, text, body)
         altered, changed_in_place = self._inputs.review()
         if changed_in_place:
             self._checkpoint.expect_any_change()  # a variable may hold a part of that input
@@ -133,7 +141,8 @@ class Worker:
             return "value", "", values.dumps(self._checkpoint.restore(step.restore, step.restore_imports))
         self._reserve.hold()
         exec(step.prelude, self._namespace)
-        return _present(cell.run(self._namespace), as_text=step.fields is not None)
+        value, as_text = cell.run(self._namespace), step.fields is not None
+        return _present(None if as_text and self._charts.save_if_figure(value) else value, as_text=as_text)
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._is_in_model_code:
@@ -146,6 +155,8 @@ class Worker:
             "install": self._importer.install,
             "unpack": self._files.unpack,
             "read": self._files.read,
+            "list": self._files.listing,
+            "locate": self._files.locate,
         }
         try:
             failed, result = False, values.dumps(operations[request.operation](*values.loads(body)))
@@ -157,18 +168,11 @@ class Worker:
 def _new_main_module() -> dict[str, Any]:
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     sys.argv[:] = [""]
-    vars(builtins)["display"] = _display
     sys.path.append(os.getcwd())  # last, so that a file named json.py hides nothing
     with contextlib.suppress(AttributeError):
         sys.set_int_max_str_digits(0)
     warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)  # our reader thread
     return vars(module)
-
-
-def _display(*things: object, **_: object) -> None:
-    """As in a notebook."""
-    for thing in things:
-        print(repr(thing))
 
 
 def _present(value: Any, *, as_text: bool) -> Outcome:

@@ -5,7 +5,7 @@ MiB = 1024 * KiB
 
 MAX_INPUTS = 256 * MiB
 MAX_MESSAGE = 64 * MiB
-MAX_FIELDS = 16 * MiB  # from the guest: room for printed output and a listing of outputs/
+MAX_FIELDS = 16 * MiB  # from the guest: room for printed output
 MAX_LINE = MAX_FIELDS + MAX_MESSAGE
 MAX_CODE = 4 * MiB
 MAX_DEPTH = 200

@@ -30,7 +30,7 @@ class Execute(NamedTuple):
     inputs: dict[str, int]  # the version of each
     pieces: list[str]
     stream: bool
-    watch_outputs: bool
+    keeps_outputs: bool  # whether the host copies outputs/
     checkpoint: bool  # whether to save the variables afterwards
     restore: int | None  # in place of code: bring back the variables as they were after this step
     restore_imports: bool
@@ -109,7 +109,7 @@ class Done(NamedTuple):
     step: int
     outcome: str  # printed, value, submitted, raised, syntax, or "not run" if the step could not be set up
     text: str
-    outputs: dict[str, list[int]] | None  # size and version of each file in outputs/; None: as before
+    outputs: int | None  # a fingerprint of outputs/; None if it is empty
     uncompiled: list[str] | None = None  # the modules that a local guest found no bytecode for
     altered_inputs: list[str] | None = None  # assigned or changed by the step
     lacking_inputs: dict[str, str] | None = None  # why each was left unbound: "memory", "gone" or an error

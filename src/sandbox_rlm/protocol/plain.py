@@ -58,6 +58,8 @@ def simplify(value: Any) -> Any:
     for base, convert in _BASES.items():
         if isinstance(value, base):
             return convert(value)
+    if is_a(value, "pathlib", "PurePath"):
+        return str(value)
     if is_a(value, "decimal", "Decimal"):
         return sys.modules["decimal"].Decimal(value)
     if is_a(value, "uuid", "UUID"):

@@ -195,6 +195,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     **{kind: partial(_read_with_libraries, kind) for kind in ("DataFrame", "Series", "column", "ndarray", "missing")},
     **{kind.__name__: leaf.read for kind, leaf in LEAVES.items()},
     **{kind.__name__: kind for kind in (tuple, set, frozenset)},
+    "path": str,  # of a file in the guest, which makes it a Path
     "dict": lambda flat: dict(zip(flat[::2], flat[1::2], strict=True)),
 }
 # `float` makes each NaN its own object, so a set keeps all of them.

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import weakref
+from pathlib import Path
 
 from .. import dspy_internals
 from ..connection import Connection
@@ -15,13 +16,12 @@ from ..options import Options
 from ..protocol.limits import MiB
 from ..protocol.messages import Done, Execute, encode
 from ..tracing import Span, outcome_of
-from ..transfer import files
 from ..transfer.inputs import Inputs, Offer, are_trivial
-from ..transfer.outputs import Outputs
 from ..transfer.packages import Packages
 from . import restart_report, signatures, user_setup
 from .briefing import Briefing
 from .dispatcher import INTERRUPTED, Dispatch, Dispatcher
+from .files import SessionFiles
 from .live_output import LiveOutput
 from .nesting import SessionTree
 from .step import Result, Step, StepFailed, StopRequest, WorkerDied
@@ -34,13 +34,13 @@ _SLOWEST_READING = 10 * MiB  # a second
 class Repl:
     """One step runs at a time, and its thread owns this object meanwhile."""
 
-    def __init__(self, connection: Connection, options: Options, outputs: Outputs | None, tree: SessionTree) -> None:
+    def __init__(self, connection: Connection, options: Options, outputs: Path | None, tree: SessionTree) -> None:
         self.connection = connection
         self.briefing = Briefing()
         self._introduction: tuple[str, ...] = ()
         self._packages = Packages(options.packages, connection)
         self._inputs = Inputs(connection, self.briefing.add)
-        self._outputs = outputs
+        self._files = SessionFiles(connection, outputs, self.briefing)
         self._live_output = LiveOutput()
         self._tools = ToolServer(connection, self._packages, tree)
         self._dispatcher = Dispatcher(connection, self._tools, self._live_output)
@@ -60,9 +60,8 @@ class Repl:
         with connection.kept_alive():
             try:
                 self._packages.install_requested(connection.start_deadline)
-                folders = ["outputs"] if self._outputs else []
-                files.send(options.files, connection, connection.start_deadline, folders)
-            except (OSError, ImportError) as error:
+                self._files.send(options.files, connection.start_deadline)
+            except (OSError, ImportError, ValueError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
             if options.setup:
                 with connection.tracer.span("step", is_setup=True, code_chars=len(options.setup)) as span:
@@ -107,6 +106,7 @@ class Repl:
             self._packages.ensure(packages, self.connection.deadline())
         except (OSError, ImportError) as error:
             raise Ended(f"Could not set the sandbox up: {error}") from error
+        self._files.fields.begin_step(step.turn)
         if are_trivial(step.variables):
             return
         for _ in range(2):  # the first death may have another cause
@@ -137,11 +137,13 @@ class Repl:
         self._tools.close()
         self.connection.wait_until_deleted()
         self._packages.close()
+        self._files.warn_of_losses()
         self._inputs.close()
         self._setups, self._last_variables = [], {}
 
     def _run(self, step: Step, options: Options, span: Span, may_resend: bool = True) -> Result:
         """Run a step in the worker that is set up, and save its outputs."""
+        self._files.fields.begin_step(step.turn)
         if not step.is_setup:
             self._inputs.keep_only(step.variables)
         inputs = self._inputs.offer(step.variables)
@@ -176,6 +178,7 @@ class Repl:
 
     def _recover(self, death: WorkerDied, step: Step, options: Options) -> str:
         """Give the new worker all that the last one had, and say what the model should know."""
+        self._files.outputs.expect_damage()
         self._tools.close_nested_sandboxes()
         quiet = _quiet(options)
         # Inputs that the worker never got as far as using may be what killed it.
@@ -200,6 +203,7 @@ class Repl:
                 self._worker = worker
                 between_turns = step.is_setup and step.turn > 1
                 report = restart_report.describe(death, done, body, as_of, between_turns)
+                report = f"{report} {self._files.outputs.doubts()}".rstrip()
                 if between_turns:  # the step that met it is not the model's
                     self.briefing.add(report)
                 return report
@@ -231,7 +235,7 @@ class Repl:
             inputs=inputs.versions,
             pieces=[],
             stream=options.on_output is not None,
-            watch_outputs=self._outputs is not None,
+            keeps_outputs=self._files.outputs.directory is not None,
             checkpoint=True,
             restore=None,
             restore_imports=True,
@@ -281,7 +285,7 @@ class Repl:
             self._described_tools = dispatch.step.tools
         if done.interrupted:
             self._tools.close_nested_sandboxes()
-        unsaved = self._outputs.fetch(done.outputs, self.connection) if self._outputs else None
+        unsaved = self._files.after_step(dispatch.step, done)
         self._live_output.catch_up()
         return done, body, unsaved
 

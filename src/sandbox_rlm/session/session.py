@@ -15,8 +15,7 @@ from ..log import logger
 from ..options import Options
 from ..protocol.lines import ProtocolError
 from ..protocol.states.session import Event, SessionState
-from ..transfer import files
-from ..transfer.outputs import Outputs
+from ..transfer import files, outputs
 from .nesting import SessionTree
 from .repl import Repl
 from .step import Result, Step, StopRequest
@@ -162,7 +161,7 @@ class Session:
             backend = backends.resolve(options.backend)
             backends.check_fit(backend, options.template, options.network)
             files.check_sources(options.files)
-            outputs = Outputs(options.output_dir, self.id) if options.output_dir is not None else None
+            output_directory = outputs.directory_for(options.output_dir, self.id)
         except (ValueError, OSError) as error:
             raise Ended(str(error)) from None
         self.backend_name = backend.name
@@ -171,7 +170,7 @@ class Session:
         connection = Connection(SandboxManager(backend, spec, lease), patience=options.start_timeout)
         with self._lock:
             self.raise_if_unusable()  # it may have been shut down before there was anything to close
-            self._repl = repl = Repl(connection, options, outputs, self._tree)
+            self._repl = repl = Repl(connection, options, output_directory, self._tree)
         with connection.tracer.span("start"):
             repl.start(options, self._tree.longest_quota_wait)
 

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import stat
 import tarfile
 import time
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,9 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from ..connection import Connection
-from ..log import logger
 from ..protocol.limits import MAX_OUTPUT_BYTES, MiB
 from ..protocol.lines import ProtocolError
+from .sources import HostPath, Item, joined, select
 from .uploads import PIECE, ChunkedUpload
 
 Source = str | os.PathLike[str] | bytes
@@ -41,22 +42,39 @@ def check_sources(files: Mapping[str, Source]) -> None:
                 f"files[{name!r}]: there is no file or directory at {os.fspath(source)!r:.200} "
                 f"(from {os.getcwd()}). Correct the path, or pass bytes to give the contents themselves."
             )
+    for name, source in files.items():
+        if not isinstance(source, bytes):
+            for _ in select(_as_host_path(source), name):
+                pass
 
 
-def send(files: Mapping[str, Source], connection: Connection, until: float, folders: Sequence[str] = ()) -> None:
+def send(
+    files: Mapping[str, Source], connection: Connection, until: float, folders: Sequence[str] = ()
+) -> dict[str, str]:
+    """Gives what was held back, by its name in the guest, and why."""
+    held_back: dict[str, str] = {}
     if not (files or folders):
-        return
+        return held_back
     upload: Any = ChunkedUpload(connection, "files", until)
-    with tarfile.TarFile(fileobj=upload, mode="w", copybufsize=MiB) as archive:
-        for folder in folders:
-            archive.addfile(_member(folder, tarfile.DIRTYPE))
-        for name, source in files.items():
-            if isinstance(source, bytes):
-                archive.addfile(_member(name, size=len(source)), io.BytesIO(source))
-            else:
-                root = Path(os.path.realpath(_host(source)))
-                _add(archive, name, root, root)
-    connection.ask("unpack", upload.finish(), until=until)
+    try:
+        with tarfile.TarFile(fileobj=upload, mode="w", copybufsize=MiB) as archive:
+            for folder in folders:
+                archive.addfile(_member(folder, tarfile.DIRTYPE))
+            # What is named by itself comes after the directory that holds it, and so takes its place.
+            for name, source in sorted(files.items(), key=lambda pair: len(PurePosixPath(pair[0]).parts)):
+                held_back.pop(name, None)
+                if isinstance(source, bytes):
+                    archive.addfile(_member(name, size=len(source)), io.BytesIO(source))
+                    continue
+                for item in select(_as_host_path(source), name):
+                    if item.held_back:
+                        held_back[joined(name, item.name)] = item.held_back
+                    _add(archive, joined(name, item.name), item)
+        connection.ask("unpack", upload.finish(), until=until)
+    except (OSError, ValueError):
+        upload.abandon()
+        raise
+    return held_back
 
 
 def read(path: str, connection: Connection) -> bytes:
@@ -72,11 +90,15 @@ def read(path: str, connection: Connection) -> bytes:
 
 def read_spans(spans: list[Span], connection: Connection, until: float) -> list[bytes]:
     """The host asks for a piece at a time, so a large file never holds up the channel."""
-    parts = connection.ask("read", spans, until=until)
-    if type(parts) is not list or len(parts) != len(spans):
-        raise ProtocolError("a malformed file")
-    if any(type(part) is not bytes or len(part) > length for part, (_, _, length) in zip(parts, spans, strict=True)):
-        raise ProtocolError("more of a file than was asked for")
+    with connection.tracer.span("download") as span:
+        parts = connection.ask("read", spans, until=until)
+        if type(parts) is not list or len(parts) != len(spans):
+            raise ProtocolError("a malformed file")
+        if any(
+            type(part) is not bytes or len(part) > length for part, (_, _, length) in zip(parts, spans, strict=True)
+        ):
+            raise ProtocolError("more of a file than was asked for")
+        span.set(bytes=sum(map(len, parts)))
     return parts
 
 
@@ -84,27 +106,32 @@ def _host(source: str | os.PathLike[str]) -> str:
     return os.path.expanduser(source)
 
 
-def _add(archive: tarfile.TarFile, name: str, path: Path, root: Path) -> None:
-    if path.is_symlink():
-        target = Path(os.path.realpath(path))
-        if not target.is_relative_to(root):
-            logger.warning("files: left out %s, a link to outside %s. To send it, name it in files.", path, root)
-            return
+def _as_host_path(source: str | os.PathLike[str]) -> HostPath:
+    return source if isinstance(source, HostPath) else HostPath(Path(_host(source)))
+
+
+def _add(archive: tarfile.TarFile, name: str, item: Item) -> None:
+    if item.instead is not None:
+        archive.addfile(_member(name, size=len(item.instead)), io.BytesIO(item.instead))
+    elif item.held_back:
+        return
+    elif item.link:
         link = _member(name, tarfile.SYMTYPE)
-        link.linkname = Path(os.path.relpath(target, path.parent)).as_posix()
+        link.linkname = item.link
         archive.addfile(link)
-    elif path.is_dir():
+    elif stat.S_ISDIR(item.status.st_mode):
         archive.addfile(_member(name, tarfile.DIRTYPE))
-        for child in sorted(path.iterdir()):
-            _add(archive, f"{name}/{child.name}", child, root)
-    elif path.is_file():
-        with path.open("rb") as file:
+    else:
+        try:
+            file = item.path.open("rb")
+        except OSError as error:
+            raise ValueError(f"{name!r} cannot be read: {error.strerror}.") from None
+        with file:
             status = os.fstat(file.fileno())
             member = _member(name, size=status.st_size)
-            member.mode, member.mtime = member.mode | status.st_mode & 0o111, status.st_mtime
+            # By the whole seconds the guest tells these files from those that its code wrote.
+            member.mode, member.mtime = member.mode | status.st_mode & 0o111, int(status.st_mtime)
             archive.addfile(member, file)
-    else:
-        logger.warning("files: left out %s, which is not a regular file.", path)
 
 
 def _member(name: str, kind: bytes = tarfile.REGTYPE, size: int = 0) -> tarfile.TarInfo:

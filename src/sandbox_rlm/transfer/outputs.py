@@ -1,122 +1,114 @@
-"""Copies the guest's `outputs/` to the host. Only regular files are ever made, and only in this session's directory."""
+"""Keeps the host's copy of `outputs/` current, and says what stands in the way of a whole one."""
 
 import os
-import shutil
 import time
-import uuid
-from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterable
+from pathlib import Path
 
 from ..connection import Connection
 from ..log import logger
-from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES, MiB
-from ..protocol.lines import ProtocolError
-from .files import Span, read_spans
-from .uploads import PIECE
+from ..protocol.listing import FILE, FOLDER, UNUSABLE, Listing
+from .mirror import Mirror, Problems, ask_for_listing, describe, unfinished_in
+from .sources import joined
 
-_MAX_FOLDER_DEPTH = 16
-_FILES_PER_REQUEST = 500
+_CUT_SHORT = "may be cut short, if it was still open when the process died. Check it, and write it again if so."
+
+
+def directory_for(output_dir: str | os.PathLike[str] | None, session_id: str) -> Path | None:
+    """It is made with its first file."""
+    if output_dir is None:
+        return None
+    parent = Path(output_dir).expanduser().absolute()
+    existing = next(folder for folder in (parent, *parent.parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise ValueError(f"output_dir: {existing} is not a directory that can be written to. Choose another.")
+    return parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{session_id}"
 
 
 class Outputs:
-    def __init__(self, output_dir: str | os.PathLike[str], session_id: str) -> None:
-        parent = Path(output_dir).expanduser().absolute()
-        existing = next(folder for folder in (parent, *parent.parents) if folder.exists())
-        if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise ValueError(f"output_dir: {existing} is not a directory that can be written to. Choose another.")
-        self._directory = parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{session_id}"
-        self._unsaved: dict[str, list[int]] = {}
-        self._saved: dict[str, list[int]] = {}  # size and version; what the guest later deletes stays
+    """Without a directory it copies nothing, but still knows what there is."""
 
-    def fetch(self, listing: dict[str, list[int]] | None, connection: Connection) -> str | None:
-        """Save what is new. Whatever could not be saved is reported after every step until the model deals with it."""
-        if listing is not None:
-            if len(listing) > MAX_OUTPUT_FILES + 1 or any(len(each) != 2 or each[0] < 0 for each in listing.values()):
-                raise ProtocolError("a malformed listing of outputs/")
-            self._unsaved = {name: about for name, about in listing.items() if self._saved.get(name) != about}
-        if not self._unsaved:
-            return None
-        problems: dict[str, str] = {}
-        until = connection.deadline()
-        for batch in _batches({name: self._unsaved[name][0] for name in self._admit(problems)}):
+    def __init__(self, connection: Connection, directory: Path | None) -> None:
+        self.listing: Listing = {}
+        self.directory = directory
+        self._connection = connection
+        self._mirror = directory and Mirror(connection, "outputs", directory)
+        self._fingerprint: int | None = None  # of what has been copied
+        self._problems: Problems = {}
+        self._before_death: Listing | None = None
+        self._doubtful: dict[str, int] = {}  # their versions
+
+    def fetch(self, fingerprint: int | None, *, is_final: bool) -> str | None:
+        """What could not be saved is reported after every step. What is unfinished matters only at the end."""
+        is_checked = is_final and self._mirror is not None and fingerprint is not None
+        if fingerprint != self._fingerprint or is_checked or self._problems:
+            self._fingerprint = -1  # in case of Ctrl-C
             try:
-                self._save(batch, connection, until)
-            except OSError:
-                for name in batch:  # find the one at fault
-                    try:
-                        self._save({name: batch[name]}, connection, until)
-                    except OSError as error:
-                        problems[name] = error.strerror or str(error)
-        if not problems:
+                self._update(is_empty=fingerprint is None, thorough=is_checked)
+            except OSError as error:  # such as a guest that is out of memory
+                self._problems = {"": f"{error.strerror or error}."}
+            self._fingerprint = fingerprint
+        if not self._mirror:
             return None
-        name, why = next(iter(problems.items()))
-        others = f" and {len(problems) - 1} more" if len(problems) > 1 else ""
-        report = f"Could not save {f'outputs/{name}'!r:.200}{others} for the user: {why}. Remove, rename or shrink it."
-        logger.warning("%s", report)
-        return report
+        if problems := self._problems | (unfinished_in(self.listing) if is_final else {}):
+            return describe(problems, "outputs")
+        if is_final and (doubts := self.doubts()):
+            self._doubtful = {}  # only the model can tell, so it is asked once
+            logger.warning("%s", doubts)
+            return doubts
+        return None
 
-    def _admit(self, problems: dict[str, str]) -> Iterator[str]:
-        sizes = {name: size for name, (size, _) in self._saved.items()}
-        total = sum(sizes.values())
-        for name, (size, _) in sorted(self._unsaved.items(), key=lambda item: item[1]):
-            growth = size - sizes.get(name, 0)
-            if not _is_safe(name):
-                problems[name] = f"its name is not allowed, or it is more than {_MAX_FOLDER_DEPTH} folders deep"
-            elif total + growth > MAX_OUTPUT_BYTES or (name not in sizes and len(sizes) >= MAX_OUTPUT_FILES):
-                problems[name] = f"the limit is {MAX_OUTPUT_BYTES // MiB} MiB and {MAX_OUTPUT_FILES:,} files in all"
-            else:
-                sizes[name], total = size, total + growth
-                yield name
+    def copy_of(self, top: str, listing: Listing) -> Path | None:
+        """Where the host has all that `listing` found at `top`, if it does."""
+        wanted = {joined(top, name): entry for name, entry in listing.items() if top or name}
+        is_there = self._mirror and wanted and all(self._mirror.has(*each) for each in wanted.items())
+        return self._mirror.target / top if self._mirror and is_there else None
 
-    def _save(self, batch: dict[str, int], connection: Connection, until: float) -> None:
-        """A batch is many small files or one large one. A file takes its name only when it is whole."""
-        if not self._directory.exists():
-            self._directory.mkdir(parents=True)
-            logger.info("Saving the sandbox's outputs in %s", self._directory)
-        spans: list[Span] = [(f"outputs/{name}", 0, min(size, PIECE)) for name, size in batch.items()]
-        for (name, size), first in zip(batch.items(), read_spans(spans, connection, until), strict=True):
-            partial = self._directory / f".partial-{uuid.uuid4().hex}"
-            try:
-                with partial.open("wb") as file:
-                    file.write(first)
-                    for offset in range(PIECE, size, PIECE):
-                        span = f"outputs/{name}", offset, min(size - offset, PIECE)
-                        file.write(read_spans([span], connection, until)[0])
-                partial.replace(self._make_way_for(name))
-            finally:
-                partial.unlink(missing_ok=True)
-            if name in self._unsaved:
-                self._saved[name] = self._unsaved.pop(name)
+    def forget(self) -> None:
+        self.listing, self._problems, self._doubtful = {}, {}, {}
 
-    def _make_way_for(self, name: str) -> Path:
-        """The guest may have put a folder where it had a file, or the reverse."""
-        target = self._directory / name
-        for folder in Path(name).parents:
-            if (self._directory / folder).is_file():
-                (self._directory / folder).unlink()
-        if target.is_dir():
-            shutil.rmtree(target)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        return target
+    def expect_damage(self) -> None:
+        """The worker has died, and what it had not flushed is lost."""
+        self._before_death, self._fingerprint = self.listing, -1
 
+    def doubts(self) -> str:
+        return f"{some_of(f'outputs/{name}' for name in self._doubtful)} {_CUT_SHORT}" if self._doubtful else ""
 
-def _is_safe(name: str) -> bool:
-    parts = name.split("/")
-    try:
-        os.fsencode(name)
-    except UnicodeEncodeError:
-        return False
-    if os.name == "nt" and ("\\" in name or ":" in name or PureWindowsPath(name).is_reserved()):
-        return False
-    return len(parts) <= _MAX_FOLDER_DEPTH + 1 and "\0" not in name and not {"", ".", ".."} & set(parts)
+    def warn_of_losses(self) -> None:
+        """A call can end with no SUBMIT to refuse, as when it runs out of steps."""
+        if not self._mirror:
+            return
+        if self._problems:
+            logger.warning("%s", describe(self._problems, "outputs"))
+        if names := [f"{name}.unfinished" for name in unfinished_in(self.listing)]:
+            logger.warning("The code never finished writing %s, in %s.", some_of(names), self.directory)
+        if self._doubtful:
+            logger.warning("%s", self.doubts())
+
+    def _update(self, is_empty: bool, thorough: bool) -> None:
+        listing = {} if is_empty else ask_for_listing(self._connection, "outputs", thorough=thorough)
+        top = listing.pop("", None)
+        self.listing = listing
+        if not self._mirror:
+            return
+        self._note_doubts()
+        was_there = self._mirror.target.exists()
+        self._problems = self._mirror.update(listing)
+        if top and top.kind != FOLDER:
+            self._problems[""] = UNUSABLE.get(top.kind, "it has to be a folder. Move it aside, and make the folder.")
+        if not was_there and self._mirror.target.exists():
+            logger.info("Saving the sandbox's outputs in %s", self._mirror.target)
+
+    def _note_doubts(self) -> None:
+        versions = {name: entry.version for name, entry in self.listing.items() if entry.has_contents}
+        self._doubtful = {name: known for name, known in self._doubtful.items() if versions.get(name) == known}
+        if self._before_death is not None:
+            closed = {name: entry.version for name, entry in self._before_death.items() if entry.kind == FILE}
+            self._doubtful |= {name: version for name, version in versions.items() if closed.get(name) != version}
+            self._before_death = None
 
 
-def _batches(sizes: dict[str, int]) -> Iterator[dict[str, int]]:
-    batch: dict[str, int] = {}
-    for name, size in sizes.items():
-        if batch and (sum(batch.values()) + size > PIECE or len(batch) == _FILES_PER_REQUEST):
-            yield batch
-            batch = {}
-        batch[name] = size
-    if batch:
-        yield batch
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if names[most:] else ""
+    return ", ".join(f"{name!r:.200}" for name in names[:most]) + rest

@@ -1,0 +1,119 @@
+"""`File` and `Directory`: a path on the host, of which the guest has a copy.
+
+Whatever writes one as text may be writing a prompt, so no text of theirs has the host's path. Whatever reads one from
+text may be reading a model's answer, so text always means a path in the sandbox.
+"""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import Any, ClassVar, Self
+
+from pydantic_core import SchemaSerializer, core_schema
+
+from ..protocol.plain import Tagged
+from ..protocol.refusal import Unsendable
+from ..session.field_files import FieldFiles
+from ..transfer.sources import HostPath, why_held_back
+
+_AS_PREVIEW = core_schema.to_string_ser_schema(when_used="json")
+_MOST_NAMES = 20
+
+
+class _Field(HostPath):
+    _is_folder: ClassVar[bool]
+    # For one that is in a plain dict or list, such as a history.
+    __pydantic_serializer__ = SchemaSerializer(core_schema.any_schema(serialization=_AS_PREVIEW))
+
+    def toDict(self) -> str:
+        """DSPy calls this to save an example."""
+        return str(self)
+
+    def _for_sandbox(self) -> Tagged:
+        try:
+            return Tagged("path", FieldFiles.current().send(self))
+        except ValueError as error:
+            raise Unsendable(self, str(error)) from None
+
+    @classmethod
+    def _validate(cls, value: object) -> Self:
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, (str, PurePath)) or not value:
+            raise ValueError(f"give the path of a {cls.__name__.lower()} in the sandbox")
+        fetched = object.__new__(cls)
+        HostPath.__init__(fetched, FieldFiles.current().fetch(str(value), is_folder=cls._is_folder))
+        return fetched
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(cls._validate, serialization=_AS_PREVIEW)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *_: Any) -> dict[str, Any]:
+        return {"type": "string", "description": f"The path of an existing {cls.__name__.lower()} in the sandbox"}
+
+
+class File(_Field):
+    """A file on the host. Code in the sandbox gets a `pathlib.Path` to its own copy."""
+
+    _is_folder = False
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(_existing(path))
+        if not self.path.is_file():
+            advice = " Use Directory for it." if self.path.is_dir() else ""
+            raise ValueError(f"{self.path.name!r} is not a regular file.{advice}")
+
+    def __repr__(self) -> str:
+        try:
+            size = f"{self.path.stat().st_size:,} bytes"
+        except OSError:
+            size = "missing"
+        return f"<File {self.path.name!r}, {size}>"
+
+    def __str__(self) -> str:
+        return f"{self!r}, a pathlib.Path in the sandbox"
+
+
+class Directory(_Field):
+    """A directory on the host. Code in the sandbox gets a `pathlib.Path` to its own copy.
+
+    `exclude` has patterns such as "*.log" or "data/raw". With `follow_links`, what a link points to outside the
+    directory is sent too. Credentials and virtual environments stay behind.
+    """
+
+    _is_folder = True
+
+    def __init__(self, path: str | os.PathLike[str], exclude: Iterable[str] = (), follow_links: bool = False) -> None:
+        patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise TypeError('exclude must be a list of patterns, such as ["*.log", "data/raw"].')
+        if not isinstance(follow_links, bool):
+            raise TypeError(f"follow_links must be True or False, not {follow_links!r}.")
+        super().__init__(_existing(path), patterns, follow_links)
+        if not self.path.is_dir():
+            raise ValueError(f"{self.path.name!r} is not a directory. Use File for it.")
+
+    def __repr__(self) -> str:
+        return f"<Directory {self.path.name!r}>"
+
+    def __str__(self) -> str:
+        try:
+            names = sorted(name for name in os.listdir(self.path) if not self.is_excluded(name))
+            paths = [path for name in names[:_MOST_NAMES] if not why_held_back(path := self.path / name)]
+            shown = [f"{path.name}/" if path.is_dir() else path.name for path in paths]
+        except OSError:
+            return f"{self!r}, which cannot be read"
+        rest = f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else ""
+        return f"{self!r}, a pathlib.Path in the sandbox, with {shown}{rest}"
+
+
+def _existing(path: str | os.PathLike[str]) -> Path:
+    """Absolute, so that a later change of directory does not matter."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"A path must be a string or a Path, not {type(path).__name__}.")
+    absolute = Path(path).expanduser().absolute()
+    if not os.fspath(path) or not absolute.exists():
+        raise FileNotFoundError(f"There is no file or directory at {os.fspath(path)!r:.200}.")
+    return absolute.resolve() if absolute.name == ".." else absolute

@@ -1,0 +1,98 @@
+"""A sandbox's files from its start to its end, and what the user and the model are told about them."""
+
+import contextlib
+import functools
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from dspy import FinalOutput
+
+from .. import dspy_internals
+from ..connection import Connection
+from ..log import logger
+from ..protocol.messages import Done
+from ..transfer import files
+from ..transfer.outputs import Outputs, some_of
+from ..transfer.sources import HostPath
+from .briefing import Briefing
+from .field_files import FieldFiles
+from .step import Step
+
+_MOST_NAMES = 10
+
+
+class SessionFiles:
+    def __init__(self, connection: Connection, output_directory: Path | None, briefing: Briefing) -> None:
+        self.outputs = Outputs(connection, output_directory)
+        self.fields = FieldFiles(connection, self.outputs, functools.partial(_report_held_back, briefing))
+        self._connection, self._briefing = connection, briefing
+        self._has_said_not_kept = False
+
+    def send(self, sources: Mapping[str, files.Source], until: float) -> None:
+        folders = ["outputs"] if self.outputs.directory else []
+        _report_held_back(self._briefing, files.send(sources, self._connection, until, folders))
+
+    def after_step(self, step: Step, done: Done) -> str | None:
+        """Save the step's outputs. Gives the trouble with them, if any."""
+        is_final = done.outcome == "submitted" or dspy_internals.ends_call(step.caller, done.outcome == "value")
+        trouble = self.outputs.fetch(done.outputs, is_final=is_final)
+        if self.outputs.listing and not self.outputs.directory and not self._has_said_not_kept:
+            self._has_said_not_kept = True
+            self._briefing.add("In this sandbox, outputs/ is not passed on to the user. They get only what you SUBMIT.")
+        return None if step.is_setup else trouble
+
+    def warn_of_losses(self) -> None:
+        self.outputs.warn_of_losses()
+        names = [f"outputs/{name}" for name, entry in self.outputs.listing.items() if entry.has_contents]
+        if not self.outputs.directory and (lost := [name for name in names if not self.fields.has_fetched(name)]):
+            logger.warning("The sandbox was deleted with %s in it. To keep such files, set output_dir.", some_of(lost))
+        self.outputs.forget()
+
+
+def with_paths_ready(step: Step, result: Any) -> Any:
+    """Prepare a step's result for DSPy's reading of `File` and `Directory` fields."""
+    if step.caller is None:
+        return result
+    if isinstance(result, FinalOutput):
+        # DSPy tries to repair a string as JSON, which makes [1] of "a[1].csv". It leaves other objects alone.
+        for name, annotation in dspy_internals.output_annotations(step.caller.locals).items():
+            text = dspy_internals.submitted_text(result.output.get(name))
+            if text and _is_path(annotation):
+                result.output[name] = PurePosixPath(text)
+    elif step.fields is None and isinstance(result, str):
+        # Flex reads its result after it has shut the sandbox down, so the files have to be fetched now.
+        annotations = dspy_internals.output_annotations(step.caller.locals).values()
+        if any(_is_path(part) for annotation in annotations for part in _parts(annotation, set())):
+            with contextlib.suppress(Exception):  # Flex will meet the same error
+                dspy_internals.read_as_flex_will(step.caller, result)
+    return result
+
+
+def _report_held_back(briefing: Briefing, held_back: dict[str, str]) -> None:
+    if held_back:
+        named = [f"{name!r} ({why})" for name, why in held_back.items()]
+        logger.warning("Not sent to the sandbox: %s. To send one, name it by itself.", ", ".join(named))
+        rest = f" and {len(named) - _MOST_NAMES} more" if named[_MOST_NAMES:] else ""
+        briefing.add(f"Left out of your files on purpose: {', '.join(named[:_MOST_NAMES])}{rest}.")
+
+
+def _is_path(annotation: Any) -> bool:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    choices = typing.get_args(annotation) if is_union else (annotation,)
+    return str not in choices and any(isinstance(each, type) and issubclass(each, HostPath) for each in choices)
+
+
+def _parts(annotation: Any, seen: set[int]) -> Iterator[Any]:
+    """The annotation, its arguments and the types of its fields, at any depth."""
+    if id(annotation) not in seen:
+        seen.add(id(annotation))
+        yield annotation
+        if fields := getattr(annotation, "__pydantic_fields__", None):
+            inner = [field.annotation for field in fields.values()]
+        else:
+            inner = [*typing.get_args(annotation), *getattr(annotation, "__annotations__", {}).values()]
+        for each in inner:
+            yield from _parts(each, seen)

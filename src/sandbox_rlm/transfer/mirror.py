@@ -1,0 +1,164 @@
+"""Keeps a path on the host the same as a path in the guest. It makes only folders and regular files, only there."""
+
+import contextlib
+import errno
+import os
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+
+from ..connection import Connection
+from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES, MiB
+from ..protocol.lines import ProtocolError
+from ..protocol.listing import FOLDER, UNFINISHED, UNUSABLE, WHOLE, Entry, Listing
+from .files import Span, read_spans
+from .sources import joined
+from .uploads import PIECE
+
+Problems = dict[str, str]  # by name in a listing: why, and what to do
+
+_MAX_FOLDER_DEPTH = 16
+_FILES_PER_REQUEST = 500
+_KINDS = {FOLDER, *WHOLE, *UNFINISHED, *UNUSABLE}
+_BAD_NAME = f"its name is not allowed, or it is more than {_MAX_FOLDER_DEPTH} folders deep. Rename or move it."
+_NAME_TAKEN = "on the user's disk that name is taken, as by one that differs only in case or accents"
+TOO_MUCH = f"the limit is {MAX_OUTPUT_BYTES // MiB} MiB and {MAX_OUTPUT_FILES:,} files in all. Remove or shrink it."
+
+
+def ask_for_listing(connection: Connection, path: str, *, thorough: bool) -> Listing:
+    reply = connection.ask("list", path, thorough, until=connection.deadline())
+    if type(reply) is not dict or len(reply) > 2 * (MAX_OUTPUT_FILES + 2):
+        raise ProtocolError("a malformed listing of files")
+    listing = {}
+    for name, entry in reply.items():
+        match name, entry:
+            case str(), [str(kind), int(size), int(version), int() | None as checksum] if kind in _KINDS and size >= 0:
+                listing[name] = Entry(kind, size, version, checksum)
+            case _:
+                raise ProtocolError("a malformed listing of files")
+    return listing
+
+
+def is_safe(name: str) -> bool:
+    parts = name.split("/")
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return False
+    if os.name == "nt" and ("\\" in name or ":" in name or PureWindowsPath(name).is_reserved()):
+        return False
+    return len(parts) <= _MAX_FOLDER_DEPTH + 1 and "\0" not in name and not {"", ".", ".."} & set(parts)
+
+
+class Mirror:
+    """A file takes its name only when it is whole. Until then its copy has `.unfinished` added."""
+
+    def __init__(self, connection: Connection, source: str, target: Path) -> None:
+        self.target = target
+        self._connection, self._source = connection, source
+        self._saved: dict[str, Entry] = {}  # by name on the host; it removes nothing else
+
+    def update(self, listing: Listing) -> Problems:
+        """Gives what could not be copied. An interruption loses nothing, since the next update does the rest."""
+        problems: Problems = {}
+        wanted = dict(_admit(listing, problems))
+        for name in sorted(self._saved, reverse=True):  # a folder after what it holds
+            if name not in wanted or (listing[wanted[name]].kind == FOLDER) != (self._saved[name].kind == FOLDER):
+                self._remove(name)
+        stale = {name: listing[source] for name, source in wanted.items() if not self.has(name, listing[source])}
+        until = self._connection.deadline()
+        for batch in _batches(dict(sorted(stale.items()))):
+            try:
+                self._save(batch, wanted, until)
+            except OSError:
+                for name, entry in batch.items():  # find the one at fault
+                    try:
+                        self._save({name: entry}, wanted, until)
+                    except OSError as error:
+                        problems[wanted[name]] = f"{error.strerror or error}. Remove, rename or write it again."
+        return problems
+
+    def has(self, name: str, entry: Entry) -> bool:
+        saved = self._saved.get(name)
+        if saved is None or (saved.size, saved.version) != (entry.size, entry.version):
+            return False
+        return entry.checksum in (None, saved.checksum) and os.path.exists(self.target / name)
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # the user has moved it, or put something of their own in it
+            (os.rmdir if self._saved[name].kind == FOLDER else os.unlink)(self.target / name)
+        del self._saved[name]
+
+    def _save(self, batch: Listing, sources: dict[str, str], until: float) -> None:
+        """A batch is many small files or one large one."""
+        paths = {name: joined(self._source, sources[name]) for name, entry in batch.items() if entry.has_contents}
+        spans: list[Span] = [(path, 0, min(batch[name].size, PIECE)) for name, path in paths.items()]
+        starts = dict(zip(paths, read_spans(spans, self._connection, until) if spans else [], strict=True))
+        for name, entry in batch.items():
+            target = self.target / name
+            # Only the disk knows which names it takes to be the same.
+            if name not in self._saved and os.path.lexists(target):
+                raise OSError(errno.EEXIST, _NAME_TAKEN)
+            self._saved.setdefault(name, Entry(entry.kind, size=-1))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if entry.kind == FOLDER:
+                target.mkdir(exist_ok=True)
+                self._saved[name] = entry
+            else:
+                checksum = self._write(target, entry, starts[name], paths[name], until)
+                self._saved[name] = entry._replace(checksum=checksum)
+
+    def _write(self, target: Path, entry: Entry, start: bytes, source: str, until: float) -> int:
+        partial, checksum = target.with_name(f".partial-{uuid.uuid4().hex}"), zlib.crc32(start)
+        try:
+            with partial.open("wb") as file:
+                file.write(start)
+                for offset in range(PIECE, entry.size, PIECE):
+                    [data] = read_spans([(source, offset, min(entry.size - offset, PIECE))], self._connection, until)
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum)
+            if entry.kind in WHOLE and entry.checksum not in (None, checksum):
+                raise OSError(errno.EBUSY, "it changed while it was being copied")
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        return checksum
+
+
+def _admit(listing: Listing, problems: Problems) -> Iterator[tuple[str, str]]:
+    """The name on the host and in the listing of all that can be copied. Small files come first."""
+    files = folders = total = 0
+    for name, entry in sorted(listing.items(), key=lambda pair: pair[1].size):
+        if entry.kind in UNUSABLE:
+            problems[name] = UNUSABLE[entry.kind]
+        elif not is_safe(name):
+            problems[name] = _BAD_NAME
+        elif total + entry.size > MAX_OUTPUT_BYTES or (files if entry.has_contents else folders) >= MAX_OUTPUT_FILES:
+            problems[name] = TOO_MUCH
+        else:
+            files, folders, total = files + entry.has_contents, folders + (not entry.has_contents), total + entry.size
+            yield f"{name}.unfinished" if entry.kind in UNFINISHED else name, name
+
+
+def _batches(entries: Listing) -> Iterator[Listing]:
+    batch: Listing = {}
+    size = 0
+    for name, entry in entries.items():
+        if batch and (size + entry.size > PIECE or len(batch) == _FILES_PER_REQUEST):
+            yield batch
+            batch, size = {}, 0
+        batch[name] = entry
+        size += entry.size
+    if batch:
+        yield batch
+
+
+def describe(problems: Problems, top: str) -> str:
+    name, why = next(iter(problems.items()))
+    others = f" and {len(problems) - 1} more" if len(problems) > 1 else ""
+    return f"Could not save {joined(top, name)!r:.200}{others} for the user: {why}"
+
+
+def unfinished_in(listing: Listing) -> Problems:
+    return {name: UNFINISHED[entry.kind] for name, entry in listing.items() if entry.kind in UNFINISHED}
