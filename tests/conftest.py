@@ -26,6 +26,7 @@ hypothesis.settings.load_profile("quick")
 def pytest_addoption(parser, pluginmanager):
     pluginmanager.register(engines)
     parser.addoption("--hosted", choices=CLOUDS, help="run the behaviour suite on the real service, which is billed")
+    parser.addoption("--every-backend", action="store_true", help="run the tests marked `once` on each backend too")
 
 
 def pytest_configure(config):
@@ -35,13 +36,16 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
+    once = metafunc.definition.get_closest_marker("once") and not metafunc.config.getoption("every_backend")
+    if "provider" in metafunc.fixturenames:
+        metafunc.parametrize("provider", CLOUDS[:1] if once else CLOUDS, indirect=True)
     if "backend_name" in metafunc.fixturenames and (engine := engines.chosen(metafunc.config)):
         metafunc.parametrize("backend_name", [engines.Engine(engine).name])
     elif "backend_name" in metafunc.fixturenames:
         hosted = metafunc.config.getoption("hosted")
         # The manual's example backend has to pass the behaviour suite as well.
         extra = ["third-party"] if metafunc.module.__name__.startswith("tests.behaviour.") else []
-        metafunc.parametrize("backend_name", [hosted] if hosted else ["local", *CLOUDS, *extra])
+        metafunc.parametrize("backend_name", [hosted] if hosted else ["local"] if once else ["local", *CLOUDS, *extra])
 
 
 def pytest_collection_modifyitems(config, items):
@@ -78,7 +82,7 @@ def no_sandbox_is_left(standins):
             provider.reset()
 
 
-@pytest.fixture(params=CLOUDS)
+@pytest.fixture
 def provider(request, standins):
     return standins[request.param]
 

@@ -10,7 +10,7 @@ import pytest
 
 from sandbox_rlm import backends
 from sandbox_rlm.cli import main
-from sandbox_rlm.connection import OURS, SESSION_TAG
+from sandbox_rlm.lifecycle import OURS, SESSION_TAG
 from tests.conftest import KEYS
 
 HOUR = 3600

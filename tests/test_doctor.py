@@ -16,7 +16,7 @@ from tests.conftest import KEYS
 from tests.support import eventually, soon
 from tests.third_party import make_backend
 
-LEASE = 4
+LEASE = 2
 CHECKS = [
     "start",
     "python",
@@ -45,8 +45,8 @@ def doctor(capsys):
     return run
 
 
-def examine(backend, after=None, then=None, timeout=240):
-    """The results by name, of a run in which `then` is called once the check named `after` has finished."""
+def examine(backend, *middle, after=None, then=None, timeout=240):
+    """The results by name, of these checks between the first and the last. `then` follows the check named `after`."""
     results = {}
 
     def show(result):
@@ -54,8 +54,10 @@ def examine(backend, after=None, then=None, timeout=240):
         if result.name == after:
             then()
 
-    passed = Examination(backends.resolve(backend), None, LEASE, timeout).run(show)
-    assert list(results) == CHECKS
+    examination = Examination(backends.resolve(backend), None, LEASE, timeout)
+    examination.checks = {name: examination.checks[name] for name in ("start", *middle, "deletion")}
+    passed = examination.run(show)
+    assert list(results) == list(examination.checks)
     assert passed == all(result.status in ("passed", "n/a") for result in results.values())
     assert all(bool(result.advice) == (result.status == "failed") for result in results.values())
     return results
@@ -68,7 +70,7 @@ def having(status, results):
 def test_a_healthy_backend_passes(doctor, backend_name, standins):
     status, report, progress = doctor(backend_name, "--timeout", "4m")
     checks = {check["name"]: check for check in report["checks"]}
-    local = {"lease renewal", "network"} if sys.platform == "darwin" else {"lease renewal"}
+    local = {"lease renewal", "reconnection", *["network"] * (sys.platform == "darwin")}
     not_applicable = {"local": local, "e2b": {"network"}, "superserve": set()}[backend_name]
     expected = {name: "n/a" if name in not_applicable else "passed" for name in CHECKS}
     assert {name: check["status"] for name, check in checks.items()} == expected, progress
@@ -85,23 +87,25 @@ def test_a_healthy_backend_passes(doctor, backend_name, standins):
     ("fault", "said"),
     [("key", "_API_KEY"), ("no key", "has no API key"), ("template", "template"), ("quota", "Gave up")],
 )
+@pytest.mark.once
 def test_when_no_sandbox_can_be_had_the_rest_is_skipped(doctor, provider, monkeypatch, fault, said):
     wrong_key = "e2b_" + "0" * 40
     monkeypatch.setenv(KEYS[provider.name], {"key": wrong_key, "no key": ""}.get(fault, provider.api_key))
     provider.set(quota=0 if fault == "quota" else None)
-    arguments = {"template": ["--template", "missing"], "quota": ["--timeout", "5s"]}.get(fault, [])
+    arguments = {"template": ["--template", "missing"], "quota": ["--timeout", "2s"]}.get(fault, [])
     status, report, progress = doctor(provider.name, *arguments)
     assert (status, report["passed"]) == (1, False)
-    assert [check["status"] for check in report["checks"]] == ["failed"] + ["skipped"] * 9
+    assert [check["status"] for check in report["checks"]] == ["failed"] + ["skipped"] * 11
     assert said in report["checks"][0]["detail"] and "What to do: " in progress
     assert wrong_key not in json.dumps(report) + progress
 
 
+@pytest.mark.once
 def test_a_template_without_python_is_named_and_its_sandbox_deleted(provider, capsys):
     assert main(["doctor", "--backend", provider.name, "--template", "no-python"]) == 1
     out = capsys.readouterr().out
     assert "FAILED   start" in out and "Python 3.10 or later" in out and "passed   deletion" in out
-    assert out.count("\nskipped") == 8 and provider.sandboxes() == []
+    assert out.count("\nskipped") == 10 and provider.sandboxes() == []
 
 
 def test_a_template_on_the_local_backend_is_a_message(capsys):
@@ -110,45 +114,48 @@ def test_a_template_on_the_local_backend_is_a_message(capsys):
 
 
 @pytest.mark.parametrize(
-    ("after", "fault", "said"),
+    ("check", "fault", "said"),
     [
-        ("start", lambda provider: provider.drop_streams(), "connection"),
-        ("python", lambda provider: provider.expire(provider.sandboxes()[0]["id"]), "expired"),
-        ("tool call", lambda provider: provider.fail("upload", 507, times=None), "disk"),
-        ("large input", lambda provider: provider.fail("upload", 507, times=None), "disk"),
-        ("network", lambda provider: provider.fail("renew", 500, times=None), "Last refusal"),
-        ("network", lambda provider: provider.fail("renew", 204, times=None), "did not outlive"),
+        ("reconnection", lambda provider: provider.fail("run", 503, times=None), "connection"),
+        ("restart", lambda provider: provider.expire(provider.sandboxes()[0]["id"]), "expired"),
+        ("lease renewal", lambda provider: provider.fail("renew", 500, times=None), "Last refusal"),
+        ("lease renewal", lambda provider: provider.fail("renew", 204, times=None), "did not outlive"),
     ],
-    ids=["cut", "expired", "no room for inputs", "no room for files", "renewal refused", "renewal ignored"],
+    ids=["cut", "expired", "renewal refused", "renewal ignored"],
 )
-def test_a_lost_sandbox_fails_one_check_and_skips_those_that_need_it(provider, after, fault, said):
-    results = examine(provider.name, after, lambda: fault(provider))
-    failed, *skipped, _ = CHECKS[CHECKS.index(after) + 1 :]
-    assert (having("failed", results), having("skipped", results)) == ([failed], skipped)
-    assert said in results[failed].detail and results["deletion"].status == "passed"
+@pytest.mark.once
+def test_a_lost_sandbox_fails_one_check_and_skips_those_that_need_it(provider, check, fault, said):
+    results = examine(provider.name, "python", check, "state", after="python", then=lambda: fault(provider), timeout=4)
+    assert (having("failed", results), having("skipped", results)) == ([check], ["state"])
+    assert said in results[check].detail and results["deletion"].status == "passed"
 
 
+@pytest.mark.once
 def test_a_silent_guest_fails_at_the_timeout(provider):
-    results = examine(provider.name, "state", provider.silence_streams, timeout=8)
+    results = examine(provider.name, "state", "tool call", after="state", then=provider.silence_streams, timeout=3)
     assert having("failed", results) == ["tool call"] and provider.sandboxes() == []
 
 
 @pytest.mark.parametrize("status", [500, 204], ids=["refused", "ignored"])
-def test_a_sandbox_that_stays_fails_and_the_advice_removes_it(provider, status):
-    def spoil():
-        provider.fail("delete", status, times={500: 7, 204: 1}[status])
-        provider.fail("upload", 507, times=None)  # ends the run early
+@pytest.mark.once
+def test_a_sandbox_that_stays_fails_and_the_advice_removes_it(provider, status, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.lifecycle.manager._DELETE_SECONDS", 0)
 
-    deletion = examine(provider.name, "start", spoil)["deletion"]
+    def spoil():
+        provider.fail("delete", status, times={500: 2, 204: 1}[status])
+
+    deletion = examine(provider.name, after="start", then=spoil)["deletion"]
     assert deletion.status == "failed" and "still in the provider's list" in deletion.detail
     assert main(deletion.advice.split("`")[-2].split()[1:]) == 0 and provider.sandboxes() == []
 
 
-def test_a_failure_that_leaves_the_sandbox_skips_nothing(provider, monkeypatch):
-    monkeypatch.setattr(dspy, "__version__", "0.0")
+@pytest.mark.once
+def test_a_failure_that_leaves_the_sandbox_skips_nothing(provider):
+    provider.fail("upload", 507, times=None)
     provider.fail("list", 401, times=None)
-    results = examine(provider.name)
-    assert (having("failed", results), having("skipped", results)) == (["import dspy", "deletion"], [])
+    results = examine(provider.name, "large input", "files", "state")
+    assert (having("failed", results), having("skipped", results)) == (["large input", "files", "deletion"], [])
+    assert "disk" in results["large input"].detail and "disk" in results["files"].detail
     assert provider.sandboxes() == []
 
 
@@ -158,6 +165,7 @@ def test_open_sockets_and_a_list_that_shows_nothing_both_fail():
     assert "AF_INET SOCK_STREAM" in results["network"].detail and "cannot be confirmed" in results["deletion"].detail
 
 
+@pytest.mark.once
 def test_ctrl_c_deletes_the_sandbox(provider, capsys):
     provider.fail("upload", "ok", delay=5)
 

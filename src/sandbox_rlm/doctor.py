@@ -88,10 +88,7 @@ class Examination:
         self._results: list[Result] = []
         self._has_ended = False
         self._guest_directory: str | None = None
-
-    def run(self, show: Callable[[Result], object]) -> bool:
-        """Whether all that apply passed. `show` gets each result as soon as it is known."""
-        checks = {
+        self.checks = {
             "start": self._start,
             "python": self._python,
             "state": self._state,
@@ -105,8 +102,11 @@ class Examination:
             "lease renewal": self._lease_renewal,
             "deletion": self._deletion,
         }
+
+    def run(self, show: Callable[[Result], object]) -> bool:
+        """Whether all that apply passed. `show` gets each result as soon as it is known."""
         try:
-            for name, check in checks.items():
+            for name, check in self.checks.items():
                 can_run = not self._has_ended or (name == "deletion" and self._box.sandbox_id)
                 result = self._try(name, check) if can_run else Result(name, "skipped", "There is no sandbox to check.")
                 self._results.append(result)

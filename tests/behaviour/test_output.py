@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 from tests.support import error_of, eventually
 
 MiB = 2**20
@@ -26,6 +28,7 @@ print('lone \\ud800')
     assert repl("logging.warning('again')") == "WARNING:root:again"
 
 
+@pytest.mark.once
 def test_a_c_library_that_prints_with_the_gil_held_does_not_block(repl):
     assert repl("import ctypes; _ = ctypes.PyDLL(None).puts(b'x' * 300_000)") == "x" * 300_000
 
@@ -53,11 +56,13 @@ def test_a_traceback_shows_the_models_lines_and_no_others(make):
     assert chained.count("File ") == chained.count('File "<step') == 2
 
 
+@pytest.mark.once
 def test_a_syntax_error_at_run_time_is_an_ordinary_error(repl):
     message = error_of(repl, "print('ran')\neval('1 +')")
     assert message.startswith("ran\n") and "SyntaxError" in message
 
 
+@pytest.mark.once
 def test_errors_that_cannot_describe_themselves_are_still_reported(repl):
     repl("class Odd(BaseException):\n    def __str__(self): raise ValueError\n    __repr__ = __str__")
     assert "Odd" in error_of(repl, "raise Odd")
@@ -71,6 +76,7 @@ def test_on_output_gets_text_while_the_step_runs(make):
     eventually(lambda: "".join(seen) == "é" + "€" * 100_000 + "\n")
 
 
+@pytest.mark.once
 def test_a_stuck_or_raising_on_output_does_no_harm(make):
     release = threading.Event()
     stuck = make(on_output=lambda text: release.wait())

@@ -5,6 +5,7 @@ import pytest
 from tests.support import error_of
 
 
+@pytest.mark.once
 def test_the_namespace_is_a_real_main_module(box):
     box("import dataclasses, inspect, pickle, typing")
     point = "@dataclasses.dataclass\nclass Point:\n    x: int\n    next: 'Point | None' = None\n"
@@ -36,11 +37,13 @@ def test_process_pools_run_functions_from_earlier_steps(make):
     assert "Use threads" in error_of(box, "pool.submit(use_tool, 'a').result()")
 
 
+@pytest.mark.once
 def test_a_forked_child_that_runs_on_does_not_answer_for_its_parent(box):
     assert box("import os\npid = os.fork()\nif pid: os.waitpid(pid, 0)\npid > 0") is True
     assert box("2") == 2
 
 
+@pytest.mark.once
 def test_await_and_asyncio_run_both_work(box):
     box("import asyncio\nasync def twice(n):\n    await asyncio.sleep(0)\n    return 2 * n")
     assert box("asyncio.run(twice(1))") == 2
@@ -65,6 +68,7 @@ def test_await_and_asyncio_run_both_work(box):
         ("import sys; sys.setrecursionlimit(20)\ndef f(): f()\nf()", "RecursionError"),
     ],
 )
+@pytest.mark.once
 def test_a_step_that_tries_to_leave_fails_recoverably(repl, code, error):
     repl("x = 1")
     assert error in error_of(repl, code)
@@ -96,11 +100,13 @@ def test_mischief_in_one_step_does_not_reach_the_next(make):
     assert repl("SUBMIT(1)").output == {"answer": 1}
 
 
+@pytest.mark.once
 def test_a_module_written_by_one_step_can_be_imported(box):
     box("with open('helper.py', 'w') as file: file.write('answer = 42')")
     assert box("import helper; helper.answer") == 42
 
 
+@pytest.mark.once
 def test_threads_carry_on_between_steps(make):
     box = make({"double": lambda n: 2 * n})
     box("from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(4)")
@@ -108,6 +114,7 @@ def test_threads_carry_on_between_steps(make):
     assert box("[future.result() for future in later]") == [0, 2, 4, 6, 8, 10, 12, 14]
 
 
+@pytest.mark.once
 def test_the_workers_future_imports_are_not_the_models(box):
     assert box("def f(x: int): pass\nf.__annotations__['x'] is int") is True
     assert box("from __future__ import annotations\ndef g(x: Missing): pass\ng.__annotations__") == {"x": "Missing"}

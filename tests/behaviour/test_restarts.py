@@ -119,6 +119,7 @@ def test_a_death_between_steps_is_reported_by_the_next_before_it_runs_anything(m
     assert (ran, box("x")) == ([], 1)
 
 
+@pytest.mark.once
 def test_a_dead_workers_tool_call_is_not_answered_to_the_next(make):
     release = threading.Event()
     box = make({"slow": lambda: release.wait() and "stale", "quick": lambda: release.set() or time.sleep(0.1) or "new"})
@@ -126,6 +127,7 @@ def test_a_dead_workers_tool_call_is_not_answered_to_the_next(make):
     assert box("quick()") == "new"
 
 
+@pytest.mark.once
 def test_three_workers_in_a_row_that_finish_no_step_end_the_session(box):
     box("x = 1")
     for _ in range(3):

@@ -16,6 +16,7 @@ def test_a_database_lasts_across_steps(box):
     assert box.execute("dict(db.execute('select k, v from t'))") == {"a": 1, "b": 2}
 
 
+@pytest.mark.once
 def test_a_person_gets_the_value_or_else_the_text(box):
     assert box("sum(xs)", {"xs": [1, 2]}) == 3
     assert box("print('hidden'); 0") == 0
@@ -25,6 +26,7 @@ def test_a_person_gets_the_value_or_else_the_text(box):
     assert box("SUBMIT([1])") == FinalOutput({"output": [1]})
 
 
+@pytest.mark.once
 def test_a_model_gets_the_text_and_then_the_value(repl):
     assert repl("print('seen')\n1 + 1") == "seen\n2"
     assert repl("print('no newline', end='')\n'text'") == "no newline\n'text'"
@@ -32,6 +34,7 @@ def test_a_model_gets_the_text_and_then_the_value(repl):
     assert [repl(code) for code in ("0", "[]", "''", "False", "None")] == ["0", "[]", "''", "False", None]
 
 
+@pytest.mark.once
 def test_output_fields_are_read_at_every_step(box):
     assert box("1") == 1
     box.output_fields = [{"name": "a"}, {"name": "b", "type": "int"}]
@@ -39,12 +42,14 @@ def test_output_fields_are_read_at_every_step(box):
     assert box("SUBMIT('x', b=2)") == FinalOutput({"a": "x", "b": 2})
 
 
+@pytest.mark.once
 def test_a_last_expression_that_cannot_cross_is_shown_and_not_consumed(box):
     assert "generator" in box("numbers = (n for n in range(3))\nnumbers")
     assert box("list(numbers)") == [0, 1, 2]
     assert box("loop = []; loop.append(loop); loop") == "[[...]]"
 
 
+@pytest.mark.once
 def test_a_syntax_error_runs_nothing_and_keeps_the_state(repl):
     assert repl("x = 1; print('one')") == "one"
     for code in ("def (:", "x = 2\nreturn x", "x = 2\n(yield)", "x = 2\0", "x = 2 # \ud800"):
@@ -55,6 +60,7 @@ def test_a_syntax_error_runs_nothing_and_keeps_the_state(repl):
     assert repl("print('two', x)") == "two 1"
 
 
+@pytest.mark.once
 def test_work_before_an_error_is_kept(repl):
     assert "ZeroDivisionError" in error_of(repl, "done = []\nfor i in range(5): done.append(6 // (3 - i))")
     assert repl("print(done)") == "[2, 3, 6]"
@@ -73,11 +79,13 @@ def test_work_before_an_error_is_kept(repl):
         "import asyncio\nawait asyncio.sleep(0)\nSUBMIT(1)",
     ],
 )
+@pytest.mark.once
 def test_the_first_accepted_submit_wins(repl, code):
     assert repl(code + "\nran_on = True") == FinalOutput({"answer": 1})
     assert repl("print('ran_on' in globals())") == "False"
 
 
+@pytest.mark.once
 def test_a_wrong_submit_shows_the_right_call(make):
     repl = make(output_fields=[{"name": "a"}, {"name": "b"}])
     for call, problem in [
@@ -91,6 +99,7 @@ def test_a_wrong_submit_shows_the_right_call(make):
     assert repl("SUBMIT(b=2, a=1)") == FinalOutput({"a": 1, "b": 2})
 
 
+@pytest.mark.once
 def test_bad_arguments_are_refused_and_the_state_is_kept(make):
     box = make({"tool": len})
     box("x = 1")
@@ -108,6 +117,7 @@ def test_bad_arguments_are_refused_and_the_state_is_kept(make):
     assert box("x") == 1
 
 
+@pytest.mark.once
 def test_a_second_step_is_refused_while_one_runs(make):
     def try_another():
         with terminal("already running"):

@@ -31,6 +31,7 @@ def stuck():
 
 
 @pytest.mark.parametrize("name", ["python loop", "loop in C", "endless print", "stuck tool"])
+@pytest.mark.once
 def test_the_deadline_can_delete_the_sandbox(make, stuck, name):
     box = make({"stuck": stuck}, execution_timeout=0.2, on_timeout="kill")
     with terminal(r"execution_timeout \(0.2 s\)") as raised:
@@ -41,6 +42,7 @@ def test_the_deadline_can_delete_the_sandbox(make, stuck, name):
 
 
 @pytest.mark.parametrize("code", STOPPABLE.values(), ids=STOPPABLE)
+@pytest.mark.once
 def test_the_deadline_stops_the_step_and_keeps_the_state(make, stuck, code):
     box = make({"stuck": stuck})
     box("import asyncio, re, subprocess")
@@ -53,6 +55,7 @@ def test_the_deadline_stops_the_step_and_keeps_the_state(make, stuck, code):
 
 
 @pytest.mark.parametrize("code", UNSTOPPABLE.values(), ids=UNSTOPPABLE)
+@pytest.mark.once
 def test_a_step_that_will_not_stop_costs_only_its_worker(make, code, monkeypatch):
     monkeypatch.setattr("sandbox_rlm.session.repl._GRACE_SECONDS", 1)
     box = make()
@@ -64,6 +67,7 @@ def test_a_step_that_will_not_stop_costs_only_its_worker(make, code, monkeypatch
     assert box("x") == 1
 
 
+@pytest.mark.once
 def test_a_step_that_swallows_the_interrupt_does_not_pass_for_finished(make):
     box = make(execution_timeout=0.5)
     assert "timed out" in error_of(box, "import time\ntry: time.sleep(99)\nexcept KeyboardInterrupt: pass\n'partial'")
@@ -84,6 +88,7 @@ def test_interrupt_works_from_another_thread_and_a_late_answer_is_dropped(make):
 
 
 @pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError])
+@pytest.mark.once
 def test_ctrl_c_or_another_signals_exception_stops_the_step_and_keeps_its_work(make, tmp_path, raised):
     def handler(*_):
         raise raised
@@ -106,6 +111,7 @@ def test_shutdown_from_another_thread_ends_a_running_step(make):
         box("later()\nwhile True: pass")
 
 
+@pytest.mark.once
 def test_an_interrupt_during_the_start_keeps_the_step_from_running(make):
     class InterruptEarly(BaseCallback):
         def on_interpreter_startup_start(self, **details):
@@ -116,6 +122,7 @@ def test_an_interrupt_during_the_start_keeps_the_step_from_running(make):
     assert box("'ran' in globals()") is False
 
 
+@pytest.mark.once
 def test_an_interrupt_that_comes_after_the_code_has_finished_keeps_its_value(make):
     # The worker is held up between the end of the code and its report, where the interrupt finds it.
     hold_up = """
@@ -129,6 +136,7 @@ sys.stdout = Slow()
     assert box(hold_up) == 42
 
 
+@pytest.mark.once
 def test_only_the_running_steps_own_threads_and_tasks_can_submit(box):
     box("import asyncio, threading\ngo = threading.Event()")
     box(
@@ -140,6 +148,7 @@ def test_only_the_running_steps_own_threads_and_tasks_can_submit(box):
     assert "earlier one" in error_of(box, "gate.set(); await task")
 
 
+@pytest.mark.once
 def test_a_replaced_on_output_gets_the_next_steps_text_and_the_old_one_does_not(make):
     old, new, release = [], [], threading.Event()
     box = make(on_output=lambda text: old.append(text) or release.wait())

@@ -18,6 +18,7 @@ def search(query: str, limit: int = 10, *, order: str = "date") -> list[str]:
     return [query, limit, order]
 
 
+@pytest.mark.once
 def test_every_kind_of_argument_works(make):
     def anything(first, /, *rest, name=None, **options):
         return first, rest, name, options
@@ -40,12 +41,14 @@ def test_every_kind_of_argument_works(make):
     assert "TypeError" in error_of(box, "wrapped('q', query='r')")
 
 
+@pytest.mark.once
 def test_a_stub_looks_like_its_tool(make):
     box = make({"find": search})
     described = box("import inspect; find.__name__, find.__doc__, str(inspect.signature(find))")
     assert described == ("find", "Find things.", str(inspect.signature(search)))
 
 
+@pytest.mark.once
 def test_a_secret_default_stays_on_the_host(make):
     def fetch(url, api_key, database="postgres://user:hunter2@host/db"):
         return len(api_key)
@@ -55,6 +58,7 @@ def test_a_secret_default_stays_on_the_host(make):
     assert box("fetch('u')") == 14
 
 
+@pytest.mark.once
 def test_tools_are_read_at_every_step(box):
     box.tools["a"] = lambda: 1
     assert box("old = a; a()") == 1
@@ -96,6 +100,7 @@ def test_tools_run_in_the_callers_context_even_inside_a_running_loop(make):
     assert [asyncio.run(notebook_cell(name)) for name in "ab"] == [("a", "a"), ("b", "b")]
 
 
+@pytest.mark.once
 def test_a_tools_error_can_be_caught_by_its_built_in_type(make):
     class Missing(KeyError):
         pass
@@ -117,6 +122,7 @@ def test_a_tools_error_can_be_caught_by_its_built_in_type(make):
 
 
 @pytest.mark.parametrize("kind", [asyncio.CancelledError, KeyboardInterrupt, SystemExit])
+@pytest.mark.once
 def test_a_cancelled_tool_reaches_the_caller_and_ends_the_session(make, kind):
     def cancel():
         raise kind
@@ -128,6 +134,7 @@ def test_a_cancelled_tool_reaches_the_caller_and_ends_the_session(make, kind):
         box("1")
 
 
+@pytest.mark.once
 def test_dspy_callbacks_see_each_operation_once(make):
     events = []
 

@@ -56,7 +56,7 @@ def test_sub_agents_work_after_a_crash_here_or_in_a_nested_sandbox(factory):
         CRASH,
         "again, nested = Predict('q -> answer')(q='?'), dspy.RLM('inner -> answer')(inner=2)",
         "SUBMIT(f'{first.answer}, {again.answer}, {nested.answer}')",
-        lm=Scripted(inner=["x = llm_query('?') and inner", CRASH, "SUBMIT(dspy.Predict('q -> answer') and str(x))"]),
+        lm=Scripted(inner=["x = inner", CRASH, "SUBMIT(dspy.Predict('q -> answer') and str(x))"]),
         n=1,
     )
     assert result.answer == "from the model, from the model, 2"

@@ -47,12 +47,14 @@ def test_a_silent_connection_is_replaced(cloud, provider, quick_heartbeats):
     assert box("silence(); 1") == 1
 
 
+@pytest.mark.once
 def test_a_quiet_step_that_holds_the_gil_is_not_taken_for_silence(cloud, provider, monkeypatch):
     monkeypatch.setattr("sandbox_rlm.connection.transport.HEARTBEAT_SECONDS", 0.7)
     assert cloud()("import ctypes; ctypes.PyDLL(None).sleep(4)") == 0
     assert [request["op"] for request in provider.requests()].count("run") == 1
 
 
+@pytest.mark.once
 def test_a_step_that_ends_in_time_during_an_outage_is_not_overdue(cloud, provider):
     def outage():
         provider.fail("run", "ok", delay=1.5)
@@ -64,6 +66,7 @@ def test_a_step_that_ends_in_time_during_an_outage_is_not_overdue(cloud, provide
     assert box("outage(); 1") == 1
 
 
+@pytest.mark.once
 def test_it_keeps_trying_for_start_timeout_and_says_so(cloud, provider, caplog):
     box = cloud(start_timeout=4)
     box("1")
@@ -74,6 +77,7 @@ def test_it_keeps_trying_for_start_timeout_and_says_so(cloud, provider, caplog):
     assert "s to reconnect to the" in caplog.text and provider.sandboxes() == []
 
 
+@pytest.mark.once
 def test_the_guest_keeps_only_so_much_for_a_host_that_is_not_listening(cloud, provider):
     box = cloud({"silence": provider.silence_streams}, on_output=len)
     relay = psutil.Process(box("import os, threading, time; os.getppid()"))
@@ -110,6 +114,7 @@ def test_a_suspended_host_finds_its_step_finished(backend, standins):
     assert run_python(script, backend) == "42 43\n"
 
 
+@pytest.mark.once
 def test_a_late_answers_pieces_are_removed(make):
     def late():
         box.interrupt()

@@ -11,6 +11,7 @@ from sandbox_rlm import SandboxInterpreter
 from tests.support import eventually, run_python, run_rlm, soon, terminal
 
 
+@pytest.mark.once
 def test_the_deadline_holds_against_a_silent_stream(cloud, provider):
     box = cloud(execution_timeout=0.5, on_timeout="kill")
     box("1")
@@ -19,6 +20,7 @@ def test_the_deadline_holds_against_a_silent_stream(cloud, provider):
         box("1")
 
 
+@pytest.mark.once
 def test_garbage_collection_deletes_the_sandbox(provider):
     box = SandboxInterpreter({"tool": len}, backend=provider.name)
     box.tools["leads_back"] = box.on_output = box.__eq__
@@ -82,6 +84,7 @@ def test_a_failed_delete_is_retried(cloud, provider):
     assert provider.sandboxes() == []
 
 
+@pytest.mark.once
 def test_a_delete_that_keeps_failing_is_logged_and_hides_nothing(provider, caplog, monkeypatch):
     monkeypatch.setattr("sandbox_rlm.lifecycle.manager._DELETE_SECONDS", 0.5)
     provider.fail("delete", 500, times=None)
@@ -121,6 +124,7 @@ def test_an_interpreter_that_failed_is_freed():
     eventually(lambda: gc.collect() is not None and reference() is None)
 
 
+@pytest.mark.once
 def test_threads_start_no_sandboxes_during_exit(provider):
     provider.fail("delete", "ok", delay=2)
     script = """
@@ -139,6 +143,7 @@ def test_threads_start_no_sandboxes_during_exit(provider):
     assert provider.sandboxes() == [] and provider.stats()["created"] == 4
 
 
+@pytest.mark.once
 def test_a_multiprocessing_child_deletes_its_own_sandbox(provider):
     script = """
         import multiprocessing, sys, sandbox_rlm

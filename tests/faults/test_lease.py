@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from sandbox_rlm import SandboxInterpreter
 from tests.support import Scripted, eventually, run_python, run_rlm, soon, terminal
 
@@ -16,6 +18,7 @@ def test_a_sandbox_lives_through_a_long_step_and_one_failed_renewal(cloud, provi
     assert renewals(provider)[:2] == [500, 204]
 
 
+@pytest.mark.once
 def test_a_sandbox_lives_as_long_as_its_call_however_long_the_model_thinks(provider):
     class Slow(Scripted):
         def _use_example(self, messages):
@@ -27,6 +30,7 @@ def test_a_sandbox_lives_as_long_as_its_call_however_long_the_model_thinks(provi
     assert run_rlm("n -> answer: int", factory, "x = n", "SUBMIT(x)", lm=Slow(), n=7).answer == 7
 
 
+@pytest.mark.once
 def test_steps_send_no_renewals(cloud, provider):
     box = cloud()
     assert [box(str(n)) for n in range(20)] == list(range(20))

@@ -21,6 +21,7 @@ def requests(provider, op):
     return [request for request in provider.requests() if request["op"] == op]
 
 
+@pytest.mark.once
 def test_nothing_is_allocated_before_the_first_use(cloud, provider):
     threads = set(threading.enumerate())
     box = cloud()
@@ -96,6 +97,7 @@ def test_eight_calls_share_a_quota_of_two(provider, caplog):
     assert f"get a sandbox from {provider.name}" in caplog.text
 
 
+@pytest.mark.once
 def test_retries_end_at_start_timeout_with_the_reason(cloud, provider):
     provider.set(quota=0)
     with terminal("Gave up.*RateLimit.*fewer calls"):
@@ -132,6 +134,7 @@ def test_a_create_whose_answer_was_lost_leaves_no_second_sandbox(cloud, provider
 
 
 @pytest.mark.parametrize("how", ["timeout", "shutdown", "ctrl-c"])
+@pytest.mark.once
 def test_a_cancelled_create_leaves_no_sandbox(cloud, provider, how):
     provider.fail("create", "ok", delay=3)
     box, main = cloud(start_timeout=1 if how == "timeout" else 60), threading.main_thread().ident
@@ -155,6 +158,7 @@ def test_a_failed_upload_after_create_leaves_no_sandbox(cloud, provider):
     assert provider.sandboxes() == []
 
 
+@pytest.mark.once
 def test_wrong_paths_fail_before_a_sandbox_is_paid_for(cloud, provider, tmp_path):
     (tmp_path / "file").touch()
     with terminal("no file or directory"):
@@ -176,6 +180,7 @@ def test_provider_only_settings_reach_the_provider(standins, interpreters):
         interpreters(backend=SuperserveBackend(snapshot="missing")).start()
 
 
+@pytest.mark.once
 def test_a_guest_whose_usual_places_are_not_writable_uses_another_or_says_so(cloud, tmp_path):
     assert cloud(env={"TMPDIR": "/proc/missing"})("1") == 1
     (tmp_path / "sitecustomize.py").write_text(

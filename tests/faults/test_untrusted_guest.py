@@ -42,18 +42,21 @@ def forger(make, calls, tmp_path):
         "while True: raw(b'x' * 2**20)",
     ],
 )
+@pytest.mark.once
 def test_garbage_ends_the_session_and_runs_nothing(forger, calls, attack):
     with terminal("broke the protocol|line of more than"):
         forger(f"{attack}\ntime.sleep(60)")
     assert calls == []
 
 
+@pytest.mark.once
 def test_only_registered_tools_can_be_called(forger, calls):
     for name in ("__class__", "shutdown", "os.system", "tool.__globals__"):
         forger(f"raw(line('Call', id=-1, tool={name!r}, keywords=[], body='[]'))")
     assert forger("tool(1)") is None and calls == [(1,)]
 
 
+@pytest.mark.once
 def test_a_flood_of_calls_ends_the_session(make):
     release, running = threading.Event(), []
     box = make({"tool": lambda: running.append(1) or release.wait()})
@@ -65,6 +68,7 @@ def test_a_flood_of_calls_ends_the_session(make):
         release.set()
 
 
+@pytest.mark.once
 def test_a_flood_between_steps_is_not_hoarded(forger):
     flood = "def flood():\n    time.sleep(0.2)\n    while True: raw(line('Output', text='x') * 1000)"
     forger(f"import threading\n{flood}\nthreading.Thread(target=flood).start()")
@@ -73,6 +77,7 @@ def test_a_flood_between_steps_is_not_hoarded(forger):
         forger("1")
 
 
+@pytest.mark.once
 def test_forged_output_names_write_nothing_outside_the_directory(forger, tmp_path):
     names = ["../escape", "../../escape", str(tmp_path / "escape"), "a/../../escape", "", "a\0", "a/" * 50 + "b"]
     forger("worker = next(thing for thing in gc.get_objects() if type(thing).__name__ == 'Files')")
@@ -82,6 +87,7 @@ def test_forged_output_names_write_nothing_outside_the_directory(forger, tmp_pat
     assert list(tmp_path.rglob("*")) == []
 
 
+@pytest.mark.once
 def test_a_guest_cannot_send_more_of_a_file_than_it_declared(forger):
     forger("worker = next(thing for thing in gc.get_objects() if type(thing).__name__ == 'Files')")
     with terminal("more of a file"):

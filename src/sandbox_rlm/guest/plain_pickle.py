@@ -22,7 +22,7 @@ def looks_plain(value: object) -> bool:
     return _is_plain(type(value)) and not callable(value)
 
 
-def dump(value: object, write: Callable[[bytes], object], limit: float) -> int:
+def dump(value: object, write: Callable[[Any], object], limit: float) -> int:
     """Gives the size. Raises `TooLarge` soon after `limit`, and some other exception for a part that is not plain."""
     sink = _Sink(write, limit)
     _Pickler(sink, 5).dump(value)
@@ -38,7 +38,7 @@ def _is_plain(definition: Any) -> bool:
 
 
 class _Sink:
-    def __init__(self, write: Callable[[bytes], object], limit: float) -> None:
+    def __init__(self, write: Callable[[Any], object], limit: float) -> None:
         self.size = 0
         self._write, self._limit = write, limit
 
