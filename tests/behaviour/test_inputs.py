@@ -88,7 +88,7 @@ def small(request, standins):
 
 def test_a_step_can_free_memory_when_its_inputs_cannot_be_renewed(interpreters, small):
     repl, inputs = interpreters(backend=small, output_fields=ANSWER), {"rows": ROWS + ROWS[:40_000]}
-    repl("hoard = rows[:], b'x' * 20 * 2**20; rows.pop()", inputs)
+    repl("hoard = rows[:]; rows.pop()", inputs)
     assert "`rows` was not defined in this step: there was no memory" in error_of(repl, "len(rows)", inputs)
     assert repl("del hoard; print('freed')", inputs).startswith("freed")
     assert repl("len(rows)", inputs) == "140000"

@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 from ..protocol import batches, fingerprint, plain, values
-from ..protocol.limits import MiB
+from ..protocol.limits import KiB, MiB
 from ..protocol.messages import Execute
 from ..protocol.refusal import Unsendable
 from .inbox import Inbox, collector_paused
@@ -20,7 +20,8 @@ from .memory import Gauge
 _ABSENT = object()
 _UNCHANGEABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _ROOM_TO_LEAVE = 32 * MiB
-_LOOK_EVERY = MiB // 4
+_ROOM_FOR_A_BATCH = 6 * MiB
+_LOOK_EVERY = 128 * KiB
 
 
 class _Input:
@@ -111,7 +112,7 @@ class _Allowance:
         if self._unchecked >= _LOOK_EVERY:
             self._unchecked, room = 0, self._gauge.room(os.getpid())
             # Memory that Python has freed is not counted as room, so a read may begin with little and use none.
-            self._least_room = self._least_room or min(_ROOM_TO_LEAVE, room / 2)
+            self._least_room = self._least_room or min(_ROOM_TO_LEAVE, max(room / 2, _ROOM_FOR_A_BATCH))
             if room - size < self._least_room:
                 raise MemoryError
 
