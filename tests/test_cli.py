@@ -145,10 +145,11 @@ def test_passing_faults_are_retried(reap, provider):
     assert (reap("--all")[0], alive(provider)) == (0, set())
 
 
-@pytest.mark.parametrize(("status", "times"), [(401, 1), (500, 5)])
-def test_reap_goes_on_after_a_failed_delete(reap, provider, status, times):
+@pytest.mark.parametrize("status", [401, 500])
+def test_reap_goes_on_after_a_failed_delete(reap, provider, status, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.cli._RETRY_SECONDS", 0)
     stuck, _ = plant(provider, age=10), plant(provider)
-    provider.fail("delete", status, times)
+    provider.fail("delete", status)
     status, out, err = reap("--all")
     assert (status, alive(provider)) == (1, {stuck})
     assert "Deleted 1 of 2" in out and f"could not delete {stuck}" in err

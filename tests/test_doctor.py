@@ -160,7 +160,16 @@ def test_a_failure_that_leaves_the_sandbox_skips_nothing(provider):
 
 
 def test_open_sockets_and_a_list_that_shows_nothing_both_fail():
-    results = examine(make_backend())  # it confines nothing here, and lists nothing
+    class ListsNothing:
+        name, create = "careless", staticmethod(make_backend().create)
+
+        def list(self, tags):
+            return []
+
+        def delete(self, sandbox_id):
+            pass
+
+    results = examine(ListsNothing(), "network")  # it confines nothing here
     assert having("failed", results) == ["network", "deletion"]
     assert "AF_INET SOCK_STREAM" in results["network"].detail and "cannot be confirmed" in results["deletion"].detail
 

@@ -102,7 +102,7 @@ def _reap(options: argparse.Namespace) -> bool:
 
 
 def _listable(name: str | None) -> _Listable | None:
-    backend = backends.resolve(name)
+    backend = backends.resolve(backends.name_of(name))
     if isinstance(backend, CanList):
         return cast(_Listable, backend)
     print(_NOTHING_TO_LIST.format(backend.name))

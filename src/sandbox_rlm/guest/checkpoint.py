@@ -149,7 +149,7 @@ class Checkpoint:
 
     def _write_what_fits(self, file: IO[bytes], values: dict[str, Any]) -> None:
         # Pickling many small objects needs several times their pickled size in memory.
-        budget = min(MAX_CHECKPOINT, max(self._gauge.room(os.getpid()) / 8, MiB))
+        budget = min(MAX_CHECKPOINT, max(self._gauge.room(os.getpid()) / 16, MiB))
         self._refused = {name: about for name, about in self._refused.items() if name in values}
         suspects = {name for name, value in values.items() if name in self._refused or _length(value) > budget}
         values = {
