@@ -84,7 +84,8 @@ def check_files_in_and_out(host, factory, first_step):
     assert [page.path.read_text() for page in result.case.pages] == ["minemine", "p"]
     assert (result.tree.path / "doc.bin").read_text() == "other" and (host / "doc.bin").read_bytes() == DATA
     assert "<File 'doc.bin', 5 bytes>" in prompts_of(lm) and "['doc.bin']" in prompts_of(lm)
-    assert str(host.parent) not in prompts_of(lm) + repr(result) + result.history.model_dump_json()
+    history = result.history.model_dump_json() if "history" in result else ""  # new in DSPy 3.5
+    assert str(host.parent) not in prompts_of(lm) + repr(result) + history
     return result
 
 

@@ -45,7 +45,7 @@ def test_each_kind_of_unfinished_file_is_named_until_it_is_finished(repl, tmp_pa
     for name, (begin, finish) in WRITERS.items():
         variables = {"path": f"outputs/{name}", "INSERT": "insert into t values (7)"}
         assert f"'outputs/{name}" in error_of(repl, f"{begin}\nSUBMIT(1)", variables), name
-        assert name not in saved(tmp_path, repl) or name in ("a.db", "wal.db")
+        assert name not in saved(tmp_path, repl)
         assert repl(f"{finish}; SUBMIT(1)").output == {"answer": 1}
     files = saved(tmp_path, repl)
     assert files.keys() == WRITERS.keys() and files["child"] == files["thread"] == b"late"

@@ -124,6 +124,10 @@ def _add(archive: tarfile.TarFile, name: str, item: Item) -> None:
     else:
         try:
             file = item.path.open("rb")
+        except FileNotFoundError:
+            if item.name:
+                return  # it went while we looked
+            raise ValueError(f"{name!r} no longer exists.") from None
         except OSError as error:
             raise ValueError(f"{name!r} cannot be read: {error.strerror}.") from None
         with file:

@@ -52,6 +52,8 @@ def select(source: HostPath, name: str) -> Iterator[Item]:
             is_entered = stat.S_ISDIR(item.status.st_mode) and not (item.link or item.held_back)
             children = sorted(os.listdir(item.path), reverse=True) if is_entered else []
         except OSError as error:
+            if below and isinstance(error, FileNotFoundError) and not os.path.lexists(path):
+                continue  # it went while we looked, as lock files do
             advice = " Mend that, or leave it out with Directory(exclude=[...])." if below else ""
             raise ValueError(f"{joined(name, below)!r} cannot be read: {error.strerror}.{advice}") from None
         except ValueError as error:
