@@ -37,7 +37,8 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     once = metafunc.definition.get_closest_marker("once") and not metafunc.config.getoption("every_backend")
-    if "provider" in metafunc.fixturenames:
+    names_its_provider = any(mark.args[:1] == ("provider",) for mark in metafunc.definition.iter_markers("parametrize"))
+    if "provider" in metafunc.fixturenames and not names_its_provider:
         metafunc.parametrize("provider", CLOUDS[:1] if once else CLOUDS, indirect=True)
     if "backend_name" in metafunc.fixturenames and (engine := engines.chosen(metafunc.config)):
         metafunc.parametrize("backend_name", [engines.Engine(engine).name])
