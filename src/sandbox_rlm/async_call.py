@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import dspy
@@ -40,12 +40,17 @@ def asyncify(program: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     return run_async
 
 
-def serving_the_caller(session: Session) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def serving_the_caller(session: Session) -> Iterator[None]:
     """Tie `session` to the `asyncify` call that this thread works for, if any, and its tools to the caller's loop."""
     call: AsyncCall | None = getattr(dspy.settings, _SETTING, None)
     if call:
         call.add(session)
-    return called_from(call.loop if call else None)
+    # DSPy can write to the stream of `dspy.streamify` from this thread only. In a tool, `llm_query` would fail on it.
+    is_streaming = dspy.settings.send_stream is not None
+    without_stream = dspy.context(send_stream=None) if is_streaming else contextlib.nullcontext()
+    with called_from(call.loop if call else None), without_stream:
+        yield
 
 
 class AsyncCall(BaseCallback):

@@ -205,9 +205,9 @@ def declared_arguments(tool: Tool) -> list[str] | None:
     """An MCP tool's function takes any arguments and drops the positional ones. Only its `dspy.Tool` has the names."""
     if _defined_as(tool).endswith((".invoke", ".entrypoint")):
         tool = inspect.getclosurevars(tool).nonlocals.get("tool", tool)
-    if isinstance(tool, dspy.Tool) and _defined_as(inspect.unwrap(tool.func)).startswith("convert_mcp_tool."):
-        return list(tool.args or ())
-    return None
+    if not isinstance(tool, (dspy.Tool, PythonValuesTool)):
+        return None
+    return list(tool.args or ()) if _defined_as(inspect.unwrap(tool.func)).startswith("convert_mcp_tool.") else None
 
 
 def take_python_values(tools: Mapping[str, Tool]) -> None:
