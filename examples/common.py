@@ -60,7 +60,7 @@ def argument_parser(description: str, *, reads_files: bool = False) -> argparse.
     parser.add_argument("--model", metavar="PROVIDER/NAME", help="a model that dspy.LM knows (default: a script)")
     parser.add_argument(
         "--backend",
-        choices=["local", "e2b", "superserve"],
+        choices=["local", "docker", "podman", "kubernetes", "e2b", "superserve"],
         help="where the code runs (default: SANDBOX_RLM_BACKEND, else local)",
     )
     if reads_files:
