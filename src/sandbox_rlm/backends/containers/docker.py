@@ -1,15 +1,14 @@
 """Docker and Podman, whose command lines are nearly the same.
 
-`run` starts a watchdog as process 1, and stays attached to it to renew the lease. The watchdog has another user than
-the guest, which therefore can neither stop it nor renew. The guest comes in through `exec`.
+`run` starts a watchdog as process 1, and stays attached to it for leases and uploads. The watchdog has another user
+than the guest, which therefore can neither stop it nor renew. The guest comes in through `exec`.
 """
 
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
+import importlib.util
 import json
-import re
 import threading
 import uuid
 from collections.abc import Mapping, Sequence
@@ -17,13 +16,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import ClassVar
 
-from ...log import logger
-from ..base import BackendError, Listing, Sandbox, SandboxGone, Spec, Throttled, TryAgain
+from ..base import BackendError, DiskFull, Listing, Sandbox, Spec, Throttled
 from . import scripts
 from .base import CHECK_THE_IMAGE, NEEDS_PYTHON, SCRATCH, ContainerBackend, ContainerSandbox, check_name
-from .program import PATIENCE, Diagnosis, Process, Program, ignore
+from .program import Diagnosis, Program
+from .watchdog import Watchdog
 
-_GUEST_USER, _WATCHDOG_USER = "65534:65534", "65533:65533"
+_GUEST_USER, _WATCHDOG_USER = "65534:65534", "65533:65534"
 _CPU_PERIOD = 100_000
 _GONE = "no such (container|object)|no container with|already in progress"
 _QUIET_PULL_SECONDS = 2
@@ -128,62 +127,31 @@ class PodmanBackend(_EngineBackend):
 class _Container(ContainerSandbox):
     is_nearby = True
     why_sockets_open = "Sockets open in a container, which has no interface but its own loopback."
-    _watchdog: Process
 
     async def start(self, command: Sequence[str], lease: int) -> None:
-        self._granted = asyncio.Event()
-        watchdog = [*scripts.PYTHON[1:], scripts.source("watchdog"), str(lease)]
-        self._watchdog = await self._program.start([*command, *watchdog], lambda _: self._granted.set(), ignore)
-        try:
-            if not await self._is_granted():
-                raise self._program.error(self._watchdog.complaint)
-        except BaseException:
-            await self._watchdog.kill()
-            raise
-        if warning := self._watchdog.complaint:
-            _warn_once(self._program.name, warning)
+        self._watchdog = Watchdog()
+        magic_number = await self._watchdog.start(self._program, command, lease)
+        self.runs_host_bytecode = magic_number == importlib.util.MAGIC_NUMBER.hex()
+
+    async def upload(self, path: str, data: bytes) -> None:
+        """The watchdog's stdin takes bytes as they are, at half the cost of the guest's stream of text."""
+        if failure := await self._watchdog.ask(f"file {len(data)} {path.encode(errors='replace').hex()}", data):
+            raise DiskFull(f"{failure} in {SCRATCH}, whose size is scratch_mb.")
 
     async def renew(self, seconds: int) -> None:
-        self._granted.clear()
-        await self._watchdog.write(b"%d\n" % seconds)
-        if not await self._is_granted():
-            last_words = self._watchdog.complaint.rpartition("\n")[2]
-            raise SandboxGone(f"The container ended (exit status {await self._watchdog.wait()}). {last_words}".strip())
+        await self._watchdog.ask(f"lease {seconds}")
 
     async def close(self) -> None:
         try:
-            self._watchdog.close_stdin()
+            await self._watchdog.stop()
+        finally:
             await self._disconnect()
-            if await self._watchdog.wait():  # it exits with 0 once the container is removed
-                raise TryAgain(f"{self._program.name} did not see the container end. {self._watchdog.complaint}")
-        finally:
-            await self._watchdog.kill()
-
-    async def _is_granted(self) -> bool:
-        """Wait until the watchdog answers or ends."""
-        outcomes = [asyncio.ensure_future(each) for each in (self._granted.wait(), self._watchdog.wait())]
-        try:
-            done, _ = await asyncio.wait(outcomes, timeout=PATIENCE, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for outcome in outcomes:
-                outcome.cancel()
-        if not done:
-            raise self._program.silence()
-        return self._granted.is_set()
 
     async def _exec_python(self) -> list[str]:
         return ["exec", "--interactive", f"--user={_GUEST_USER}", self.id, scripts.PYTHON[0]]
 
     def _exit_status(self, status: int, complaint: str) -> int:
         return status
-
-
-@functools.cache
-def _warn_once(engine: str, warning: str) -> None:
-    if re.search("limit|cgroup|discard|ignor", warning, re.IGNORECASE):
-        logger.warning("%s does not enforce every cap on a sandbox. It says: %s", engine, warning)
-    else:
-        logger.warning("%s says: %s", engine, warning)
 
 
 _pulls: dict[tuple[str, str], concurrent.futures.Future[None]] = {}

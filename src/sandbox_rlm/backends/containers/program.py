@@ -45,10 +45,11 @@ class Process(asyncio.SubprocessProtocol):
         """The end of stderr so far."""
         return self._stderr.decode(errors="replace").strip()
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, *chunks: bytes) -> None:
         """Writing to a command that has ended is no error, since `wait` says more."""
         if not self._stdin.is_closing():
-            self._stdin.write(data)
+            for chunk in chunks:
+                self._stdin.write(chunk)
             await self._has_room.wait()
 
     def close_stdin(self) -> None:

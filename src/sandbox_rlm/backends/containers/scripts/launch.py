@@ -7,6 +7,7 @@ import sys
 data = b""
 while len(data) < int(sys.argv[1]):
     data += posix.read(0, int(sys.argv[1]) - len(data)) or sys.exit("The connection was lost.")
+posix.umask(0o002)  # uploads may come from another user in the same group
 for folder in ("/tmp/home", "/tmp/work"):
     if not posix.access(folder, posix.F_OK):
         posix.mkdir(folder)

@@ -1,11 +1,38 @@
-"""watchdog SECONDS: process 1 of a container, which ends with stdin or the lease. Each line of stdin is a new lease."""
+"""watchdog SECONDS: process 1 of a container, which ends with its stdin or its lease.
+
+It first prints which bytecode this Python runs. Each request then gets a line, which is empty or says what failed:
+
+    lease SECONDS
+    file SIZE PATH_IN_HEX, and then SIZE bytes
+"""
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` takes longer to import
-import itertools
 import sys
+
+
+def renew(seconds: str) -> None:
+    signal.alarm(min(int(seconds), 2**31 - 1))
+
+
+def write(size: str, path_in_hex: str) -> None:
+    import os
+
+    path, data = bytes.fromhex(path_in_hex), sys.stdin.buffer.read(int(size))
+    os.umask(0o002)  # the guest is in the same group
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "xb") as file:  # the guest has a say in the path, so never one that exists, such as /proc/1/mem
+        file.write(data)
+
 
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps orphans
 signal.signal(signal.SIGALRM, lambda *_: sys.exit("Its lease ran out."))
-for seconds in itertools.chain(sys.argv[1:], sys.stdin):
-    signal.alarm(min(int(seconds), 2**31 - 1))
-    print("granted", flush=True)
+renew(sys.argv[1])
+print(sys.modules["_frozen_importlib_external"].MAGIC_NUMBER.hex(), flush=True)
+for line in sys.stdin.buffer:
+    request, *arguments = line.decode().split()
+    failure = ""
+    try:
+        renew(*arguments) if request == "lease" else write(*arguments)
+    except (OSError, ValueError) as error:
+        failure = getattr(error, "strerror", None) or "Invalid path"
+    print(failure, flush=True)
