@@ -54,7 +54,9 @@ def test_every_step_runs_at_most_once_and_finished_work_is_kept(provider):
         def step(self, faults):
             self.asked += 1
             could_run = not (self.is_dead or self.is_shut_down)
-            self.faults = faults if could_run else []
+            self.faults = (
+                sorted(faults, key=lambda fault: fault == "interrupt") if could_run else []
+            )  # or it ends first
             code = STEP + "; time.sleep(60)" * ("interrupt" in self.faults)
             if self.is_shut_down or "shut_down" in self.faults:
                 with terminal("shut down"):

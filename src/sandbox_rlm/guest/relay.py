@@ -68,7 +68,7 @@ class _Relay:
         self._gauge = memory.Gauge()
         self._printed = Printed()
         self._step: _Step | None = None
-        self._pieces: list[str] = []  # those that were meant for the current worker
+        self._pieces: list[str] = []  # of answers that were meant for the current worker
         self._signalled, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -138,7 +138,7 @@ class _Relay:
         if self._worker:
             self._worker.send(line)  # first, so that it works while we read along
         message, _ = decode(line)
-        pieces = message.pieces if isinstance(message, (Execute, Answer)) else []
+        pieces = message.pieces if isinstance(message, Answer) else []
         if self._worker is None:
             self._inbox.discard(pieces)
             return

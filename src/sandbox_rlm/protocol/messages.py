@@ -28,7 +28,6 @@ class Execute(NamedTuple):
     fields: list[str] | None
     tools: list[dict[str, Any]] | None  # None: as in the last step
     inputs: dict[str, int]  # the version of each
-    pieces: list[str]
     stream: bool
     keeps_outputs: bool  # whether the host copies outputs/
     checkpoint: bool  # whether to save the variables afterwards

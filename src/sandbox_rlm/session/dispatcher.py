@@ -63,10 +63,8 @@ class Dispatcher:
         state = StepState(dispatch.timeout, dispatch.grace, longest_pause=self._connection.patience)
         self._current = dispatch, state
         if self._last_death and dispatch.worker != self._workers.current:
-            self._connection.discard(dispatch.message.pieces)
             self._report(self._last_death._replace(was_running=False))
         elif dispatch.step.stop.is_made:
-            self._connection.discard(dispatch.message.pieces)
             state.handle("stop")
             self._finish(None)
         elif state.handle("send"):

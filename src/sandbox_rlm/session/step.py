@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..dspy_internals import Caller, Tool
 
@@ -18,6 +18,13 @@ class StopRequest:
         self.thread = threading.current_thread()  # the one that called `execute`
 
 
+class Restore(NamedTuple):
+    """In place of code: bring back the variables as they were after the step `as_of`."""
+
+    as_of: int
+    with_imports: bool
+
+
 @dataclass(frozen=True)
 class Step:
     code: str
@@ -30,6 +37,8 @@ class Step:
     text_fields: Sequence[str] = ()
     turn: int = 0  # counts from 1 in a conversation
     introduction: tuple[str, ...] = ()  # notes for the model that hold for this turn only
+    is_repeated: bool = False  # set-up that is run again in a new worker
+    restore: Restore | None = None
 
     @property
     def is_setup(self) -> bool:
@@ -39,6 +48,15 @@ class Step:
     def is_read_by_model(self) -> bool:
         """Without output fields the result is a value, for Flex or for a person."""
         return self.fields is not None and not self.is_setup
+
+    @property
+    def needs_all_inputs(self) -> bool:
+        """A model cannot leave its inputs out to go and make room, so its steps run without those that do not fit."""
+        return not (self.is_read_by_model or self.is_repeated or self.restore)
+
+    @property
+    def opens_a_later_turn(self) -> bool:
+        return self.is_setup and self.turn > 1
 
 
 @dataclass(frozen=True)
