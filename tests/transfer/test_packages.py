@@ -230,7 +230,7 @@ def test_a_copy_of_the_layers_works_elsewhere_without_the_host(remote, index, sh
         sys.modules["ours"] = types.ModuleType("ours")
         sys.modules["ours"].__path__ = ["src/sandbox_rlm"]
         from ours.guest import imports, inbox
-        importer = imports.Importer(None, inbox.Inbox(sys.argv[1]), None)
+        importer = imports.Importer(None, inbox.Inbox(sys.argv[1]), None, {})
         importer.install(imports.describe_guest()["layers"][-1], ["gone"], ["first"])
         import both, first
         both.main(), sys.stdout.flush(), os.system("both")
