@@ -106,6 +106,7 @@ archive = zipfile.ZipFile('outputs/a.zip', 'w'); archive.writestr('x', 'y')
     assert zipfile.ZipFile(next(tmp_path.glob("*/a.zip"))).read("x") == b"y"
 
 
+@pytest.mark.once
 def test_outputs_past_the_limit_are_refused_until_they_are_removed(make, tmp_path):
     box = make(output_dir=tmp_path)
     code = "import os; open('outputs/small', 'w').write('ok'); open('outputs/huge', 'w').truncate(2**30); SUBMIT(1)"

@@ -1,9 +1,11 @@
 """`File` and `Directory` in the calls of an unmodified RLM."""
 
+import functools
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import dspy
 import pydantic
@@ -38,12 +40,10 @@ class Convert(dspy.Signature):
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
+    """A folder of the user's. What would be left in the temporary directory is left beside it."""
     (tmp_path / "temporary").mkdir()
-    monkeypatch.setattr(tempfile, "mkdtemp", lambda make=tempfile.mkdtemp, **named: make(**named | kept_in(named)))
-
-    def kept_in(named):
-        return {"dir": tmp_path / "temporary"} if "submitted" in named.get("prefix", "") else {}
-
+    make = functools.partial(tempfile.mkdtemp, dir=tmp_path / "temporary")
+    monkeypatch.setattr("sandbox_rlm.session.field_files.tempfile", SimpleNamespace(mkdtemp=make))
     top = write(tmp_path / "private-place", {"other/doc.bin": "other", "other/.env": "SECRET"})
     (top / "doc.bin").write_bytes(DATA)
     return top
