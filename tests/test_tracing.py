@@ -62,11 +62,12 @@ def test_each_operation_has_a_span_with_no_code_or_data(cloud, provider, spans):
     for span in ours:
         assert about(span).items() >= identity.items() and "secret" not in span.to_json()
         assert span.context.trace_id == call.context.trace_id and span.status.is_ok == (about(span)["outcome"] == "ok")
-    assert about(ours[2])["bytes"] >= about(ours[3])["input_bytes"] > 120_000 and about(ours[10])["bytes"] == 6
+    assert about(ours[2])["bytes"] >= about(ours[3])["input_bytes"] == 120_000 and about(ours[10])["bytes"] == 6
     assert about(ours[8])["error.type"] == "WorkerDied"
     assert [span.parent.span_id for span in spans() if span.name == "tool"] == [ours[7].context.span_id]
 
 
+@pytest.mark.once
 def test_a_failed_start_and_a_failed_reconnection_have_spans(cloud, provider, spans):
     box = cloud({"cut": lambda: provider.fail("run", 401, times=None) or provider.drop_streams()}, start_timeout=3)
     with terminal("sandbox_id"):
