@@ -1,40 +1,33 @@
-"""Turn a folder of CSV files into a summary and a chart, with pandas and matplotlib in the sandbox.
+"""Turn a folder of CSV files into a table and a chart, with pandas and matplotlib in the sandbox.
 
     python examples/data_report.py
     python examples/data_report.py ./exports --model provider/name --question "Which products are returned most?"
 
-With no folder it generates a year of sales. Neither package has to be installed on the host.
+With no folder it generates a year of sales.
 """
 
 import tempfile
 from pathlib import Path
 
 import dspy
-from common import Script, argument_parser, read_text, run, using_model
+from common import Script, argument_parser, run, using_model
 from display import Display, say
 from samples import write_sales
 
-from sandbox_rlm import SandboxInterpreter
+from sandbox_rlm import DataFrame, File, SandboxInterpreter
 
 QUESTION = "How much revenue did each region bring in, month by month?"
 
 
 class Report(dspy.Signature):
-    """Answer the question from the UTF-8 CSV files in data/, and save a chart that shows it as outputs/chart.png.
+    """Answer the question from the CSV files. Look at their raw lines first: separators, numbers and dates vary."""
 
-    Look at the raw lines first: separators, decimal marks and date formats vary. Say what you assumed or left out.
-    """
-
+    exports: list[File] = dspy.InputField()
+    encoding: str = dspy.InputField()
     question: str = dspy.InputField()
-    summary: str = dspy.OutputField()
-
-
-def csv_files(folder: Path, encoding: str) -> dict[str, bytes]:
-    """`files={"data": folder}` would do, but would send whatever else is in the folder too."""
-    paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".csv" and path.name[0] != "."]
-    if not paths:
-        raise ValueError(f"There are no .csv files directly in {folder}.")
-    return {f"data/{path.name}": read_text(path, encoding).encode() for path in paths}
+    table: DataFrame = dspy.OutputField()
+    chart: File = dspy.OutputField(desc="a PNG")
+    summary: str = dspy.OutputField(desc="also says what you assumed or left out")
 
 
 def main() -> int:
@@ -46,34 +39,20 @@ def main() -> int:
     if args.question != QUESTION and not args.model:
         parser.error("a script cannot answer your own question. Pass --model provider/name for a model that can.")
 
-    if args.folder:
-        files = csv_files(args.folder, args.encoding)
-    else:
-        with tempfile.TemporaryDirectory() as sample:
-            write_sales(Path(sample))
-            files = csv_files(Path(sample), "utf-8")
-    say(f"Files: {', '.join(files)} (from {args.folder or 'a generated sample'})")
-    say(f"Question: {args.question}")
-
     display = Display()
     factory = SandboxInterpreter.factory(
-        backend=args.backend,
-        packages=["pandas", "matplotlib"],
-        files=files,
-        output_dir=args.output_dir,
-        on_output=display.write,
+        backend=args.backend, packages=["pandas", "matplotlib"], output_dir=args.output_dir, on_output=display.write
     )
-    with using_model(args.model, SCRIPT, display):
-        result = dspy.RLM(Report, interpreter_factory=factory)(question=args.question)
+    with tempfile.TemporaryDirectory() as sample, using_model(args.model, SCRIPT, display):
+        write_sales(Path(sample))
+        exports = [File(path) for path in sorted((args.folder or Path(sample)).glob("[!.]*.[cC][sS][vV]"))]
+        if not exports:
+            raise ValueError(f"There are no .csv files directly in {args.folder}.")
+        rlm = dspy.RLM(Report, interpreter_factory=factory)
+        result = rlm(exports=exports, encoding=args.encoding, question=args.question)
 
-    say(f"\n{result.summary}", "bold")
-    # Each run has a folder of its own, named <timestamp>-<session_id>.
-    saved = [path for path in args.output_dir.expanduser().glob(f"*-{display.session_id}/**/*") if path.is_file()]
-    for path in sorted(saved):
-        say(f"Saved {path}", "green")
-    if not saved:
-        say("The model saved no chart.", "red")
-    return 0 if saved else 1
+    say(f"\n{result.table.round(2).to_string()}\n\n{result.summary}\nSaved {result.chart.path}", "bold")
+    return 0
 
 
 # The rest stands in for the model when there is no --model.
@@ -81,7 +60,6 @@ def main() -> int:
 SCRIPT = Script(
     {
         "Read every file as text, and refuse any value that could be misread.": r"""
-            from pathlib import Path
             import pandas as pd
 
             FORMS = {
@@ -95,7 +73,10 @@ SCRIPT = Script(
             }
 
             def read(path):
-                header = path.read_text("utf-8").partition("\n")[0]
+                try:
+                    header = path.read_text(encoding).partition("\n")[0]
+                except UnicodeError:
+                    raise ValueError(f"Name {path.name}'s encoding, as in --encoding utf-16.")
                 separator = max(",;\t|", key=header.count)
                 names = [name.strip('" ').lower() for name in header.split(separator)]
                 if any(names.count(name) != 1 for name in FORMS):
@@ -106,7 +87,7 @@ SCRIPT = Script(
                 try:
                     table = pd.read_csv(
                         path, sep=separator, header=None, dtype=str, na_filter=False,
-                        skip_blank_lines=False, skipinitialspace=True,
+                        skip_blank_lines=False, skipinitialspace=True, encoding=encoding,
                     ).map(str.strip)
                 except pd.errors.ParserError as error:
                     raise ValueError(f"{path.name}: {str(error).strip()}.") from None
@@ -121,8 +102,7 @@ SCRIPT = Script(
                         )
                 return table[list(FORMS)]
 
-            paths = sorted(Path("data").iterdir())
-            sales = pd.concat(map(read, paths), ignore_index=True)
+            sales = pd.concat(map(read, exports), ignore_index=True)
             if sales.empty:
                 raise ValueError("The files have no rows.")
             print(f"{len(sales):,} rows")
@@ -137,7 +117,6 @@ SCRIPT = Script(
             spellings = sales.region.groupby(sales.region.str.casefold())
             sales["region"] = spellings.transform("first")  # ASIA is Asia
             monthly = sales.groupby(["month", "region"]).revenue.sum().unstack()
-            monthly.round(2)
         """,
         "Draw it.": """
             import matplotlib.pyplot as plt
@@ -147,14 +126,14 @@ SCRIPT = Script(
             axes.set(title="Monthly revenue by region", xlabel="", ylabel="Revenue")
             axes.set_ylim(bottom=min(0, monthly.min().min()))
             axes.yaxis.set_major_formatter("{x:,.0f}")
-            plt.savefig("outputs/chart.png", dpi=150, bbox_inches="tight")
+            plt.savefig("chart.png", dpi=150, bbox_inches="tight")
         """,
         "Submit what the variables hold.": r"""
             lines = [f"Revenue from {monthly.index[0]} to {monthly.index[-1]}:"]
             for region, total in monthly.sum().sort_values(ascending=False).items():
                 best = monthly[region].idxmax()
                 lines.append(f"  {region}: {total:,.2f}, best in {best}")
-            SUBMIT(summary="\n".join(lines))
+            SUBMIT(table=monthly, chart="chart.png", summary="\n".join(lines))
         """,
     }
 )

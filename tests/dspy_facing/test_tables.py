@@ -50,7 +50,11 @@ def test_tables_go_in_through_tools_and_out(prelude):
     pd.testing.assert_frame_equal(result.totals, SALES.head(3), check_exact=True)
     pd.testing.assert_frame_equal(result.parts.tables[0], SALES, check_exact=True)
     outputs = [step["output"] for step in result.trajectory]
-    assert outputs[0].startswith("[0 2] 2 (3, 10000)") and "reset" not in outputs[0] and "`sales` is an input" in outputs[1]
+    assert (
+        outputs[0].startswith("[0 2] 2 (3, 10000)")
+        and "reset" not in outputs[0]
+        and "`sales` is an input" in outputs[1]
+    )
     assert all("must be a string" in text for text in outputs[2:4]) and "must be a list" in outputs[4]
     prompt = str(lm.history[0]["messages"])
     assert all(text in prompt for text in ("10,000 rows", "category", "5,000 missing", "with shape (2,)"))

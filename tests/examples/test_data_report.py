@@ -21,9 +21,9 @@ def test_the_script_totals_and_draws_the_sample(example, backend, folder, tmp_pa
     assert "Model: scripted" in output
     for region in ("Americas", "Asia", "Europe"):
         assert f"{region}: {sum(Decimal(row['revenue']) for row in rows if row['region'] == region):,}," in output
-    [chart] = tmp_path.glob("reports/*/chart.png")
+    [chart] = tmp_path.glob("reports/**/chart.png")
     assert chart.read_bytes().startswith(b"\x89PNG")
-    assert f"Saved {chart.relative_to(tmp_path)}" in output
+    assert str(chart.relative_to(tmp_path)) in output and "2025-12" in output
 
 
 def test_files_as_people_save_them(example, folder, tmp_path):
@@ -36,7 +36,7 @@ def test_files_as_people_save_them(example, folder, tmp_path):
     assert "NA: 1,001.75, best in 2025-02" in output
     assert "Zürich: 5.00, best in 2025-01" in output
     assert "notes.txt" not in output
-    assert len(list(tmp_path.glob("charts/*/chart.png"))) == 1
+    assert len(list(tmp_path.glob("charts/**/chart.png"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -62,5 +62,5 @@ def test_a_folder_with_no_csv_files(example, folder):
 
 
 def test_a_model_that_saves_no_chart_fails(example, server):
-    server.steps = ["SUBMIT(summary='See the chart.')"]
-    assert "saved no chart" in example("data_report", "--model", server.model, status=1)
+    server.steps = ["SUBMIT(table=[], chart='chart.png', summary='See the chart.')"]
+    assert "Saved" not in example("data_report", "--model", server.model, status=1)

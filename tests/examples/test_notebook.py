@@ -7,7 +7,6 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from examples.samples import generate_logs
 from tests.support import PROJECT
 
 NOTEBOOK = PROJECT / "examples" / "quickstart.ipynb"
@@ -43,10 +42,8 @@ def test_it_runs_inside_the_kernels_loop(run_notebook, backend):
     assert f"backend={backend} " in output
     assert "Total: 9.0" in output
     assert "Model: scripted" in output
-    assert output.count("Step 1") == 2
-    assert int(re.search(r"loop ticked (\d+) times", output)[1]) > 1
-    logs = [generate_logs(), generate_logs(seed=1)]
-    assert re.findall(r"Answer: +(\w+) (\d+)", output) == [(log.service, str(log.first_line)) for log in logs]
+    assert output.count("Step 1") == 1
+    assert re.search(r"region +Americas +Asia +Europe", output) and "Image object" in output
 
 
 def test_a_failing_model_stops_it(run_notebook, server, monkeypatch):

@@ -32,7 +32,9 @@ COLUMNS = {
     "decimals": [decimal.Decimal("1.5"), decimal.Decimal("2.250"), None],
     "dates": [dt.date(2026, 1, 2), pd.NaT, dt.date.min],
     "ids": [uuid.UUID(int=n) for n in range(3)],
-    "records": [{"a": 1}, {"b": (2.0,)}, {}],
+    "records": [{"a": np.arange(2.0)[:1]}, {"b": (2.0, np.int8(1), TIMES[0], pd.Timedelta(1))}, {TIMES[2]: pd.NA}],
+    "zones": pd.Series([TIMES[0].tz_localize(zone) for zone in ("UTC", "Asia/Tokyo", "+01:00")], dtype=object),
+    "scalars": [[pd.Period("2026-01", "M")], [pd.Interval(0.5, 1.0)], []],
     "vectors": [np.arange(2), np.array(["a"], object), np.zeros(0)],
     **{
         str(array.type): pd.arrays.ArrowExtensionArray(array)

@@ -4,14 +4,12 @@ import contextlib
 import re
 from typing import Any
 
-from . import arrays, arrow, libraries
+from . import arrays, arrow, libraries, objects
 from .limits import MAX_INPUTS
-from .plain import Tagged, is_a
+from .plain import Tagged
 from .refusal import TooLarge
-from .values import CARRIED, Packer
 
 _NULLABLE = re.compile(r"U?Int(8|16|32|64)|Float(32|64)|boolean")
-_HOLD_OTHERS = {list, tuple, dict, set, frozenset}
 
 
 def write(values: Any, may_mix: bool = False) -> Tagged:
@@ -23,7 +21,9 @@ def write(values: Any, may_mix: bool = False) -> Tagged:
         raise TooLarge(MAX_INPUTS)
     if isinstance(dtype, libraries.load("numpy").dtype):
         if dtype.kind == "O":
-            form = ["objects", _objects(values.tolist(), may_mix)]
+            if not may_mix:
+                _refuse_if_mixed(values.to_numpy())
+            form = ["objects", objects.write(values.to_numpy().tolist())]
         elif dtype.kind in "biufmM":
             form = ["numpy", arrow.write(pa.array(values.to_numpy()))]
         else:
@@ -51,8 +51,8 @@ def read(form: list[Any]) -> Any:
     """A Series with the default index. The form may be forged, so nothing in it is passed on unchecked."""
     pd = libraries.load("pandas")
     match form:
-        case ["objects", list(cells)]:
-            values = arrays.of_objects(cells)
+        case ["objects", cells]:
+            values = arrays.of_objects(objects.read(cells))
         case ["numpy", data] if not data["children"]:
             values = arrow.read(data).to_numpy(zero_copy_only=False).copy()
         case ["categorical", pd.Series() as codes, pd.Series() as categories, bool(ordered)]:
@@ -80,40 +80,9 @@ def as_index(column: Any, name: Any = None) -> Any:
     return libraries.load("pandas").Index(column.array, dtype=column.dtype, name=name, tupleize_cols=False)
 
 
-def read_missing(name: str) -> Any:
-    pd = libraries.load("pandas")
-    return {"NA": pd.NA, "NaT": pd.NaT}[name]
-
-
-def exact(value: Any) -> Any:
-    """In place of `simplify`, for what is inside a table. It gives only forms that are read back as they were."""
-    pd = libraries.load("pandas")
-    if value is pd.NA or value is pd.NaT:
-        return Tagged("missing", "NA" if value is pd.NA else "NaT")
-    if is_a(value, "numpy", "ndarray"):
-        if value.dtype.hasobject:
-            _objects(value.ravel().tolist(), may_mix=True)
-        return arrays.write(value)
-    raise ValueError(f"it holds a {type(value).__name__} as an object")
-
-
-def _objects(cells: list[Any], may_mix: bool) -> list[Any]:
-    """Cells that are Python objects keep their own types by going as any other value does."""
-    kinds = set(map(type, cells))
-    if len(kinds) > 1 and not may_mix:
-        absent = libraries.load("pandas").isna(arrays.of_objects(cells))
-        present = {type(cell).__name__ for cell, is_absent in zip(cells, absent, strict=True) if not is_absent}
-        if len(present) > 1:
-            raise ValueError(f"it mixes {' and '.join(sorted(present))}")
-    if not kinds <= CARRIED:
-        cells = [cell if type(cell) in CARRIED else exact(cell) for cell in cells]
-    if kinds & _HOLD_OTHERS:
-        Packer(MAX_INPUTS, _refuse, keeps_large_bytes=True).pack(cells, 0)
-    return cells
-
-
-def _refuse(value: Any) -> Any:
-    raise ValueError(f"a cell holds a {type(value).__name__}")
+def _refuse_if_mixed(cells: Any) -> None:
+    if len(kinds := set(map(type, cells[~libraries.load("pandas").isna(cells)]))) > 1:
+        raise ValueError(f"it mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
 
 
 def _strings(pd: Any, array: Any, storage: str, uses_na: bool) -> Any:

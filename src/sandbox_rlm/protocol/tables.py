@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import arrays, columns, libraries
+from . import arrays, columns, libraries, objects
 from .limits import MAX_INPUTS
 from .plain import Tagged
 from .refusal import TooLarge, Unsendable
@@ -20,9 +20,7 @@ def write(table: Any) -> Tagged:
         raise TooLarge(MAX_INPUTS)
     form = {"index": _write_index(table.index, "the index"), "attrs": table.attrs}
     if table.ndim == 1:
-        return Tagged(
-            "Series", form | {"name": _label(table.name), "data": _Column(table, f"the Series {table.name!r}")}
-        )
+        return Tagged("Series", form | {"name": _label(table.name), "data": _Column(table, "this Series")})
     data = [_Column(values, f"the column {label!r:.80}") for label, values in table.items()]
     return Tagged("DataFrame", form | {"columns": _write_index(table.columns, "the column labels"), "data": data})
 
@@ -76,22 +74,18 @@ def _names_exactly(pd: Any, name: str, frequency: Any) -> bool:
 
 
 def _label(name: Any) -> Any:
-    """The name of a row that was taken from a table is one of its labels, such as a `Timestamp`."""
-    pd = libraries.load("pandas")
-    is_pandas_scalar = isinstance(name, (pd.Timestamp, pd.Timedelta, pd.Period, pd.Interval))
-    return _Column(pd.Index([name]), "the name") if is_pandas_scalar else name
-
-
-def _read_label(pd: Any, form: Any) -> Any:
-    return form.iloc[0] if isinstance(form, pd.Series) else form
+    try:
+        return objects.write([name])
+    except ValueError as error:
+        raise Unsendable(name, f"the name {name!r:.80} would change: {error}. Rename it.") from None
 
 
 def _read_index(pd: Any, form: list[Any]) -> Any:
     match form:
         case ["range", name, int(start), int(stop), int(step)] if len(range(start, stop, step)) <= MAX_INPUTS:
-            return pd.RangeIndex(start, stop, step, name=_read_label(pd, name))
+            return pd.RangeIndex(start, stop, step, name=objects.read(name)[0])
         case ["values", name, pd.Series() as values, (str() | None) as frequency]:
-            index = columns.as_index(values, _read_label(pd, name))
+            index = columns.as_index(values, objects.read(name)[0])
             return type(index)(index, freq=frequency) if frequency else index
         case ["levels", list(forms), list(codes)] if all(form[0] == "values" for form in forms):
             levels = [_read_index(pd, form) for form in forms]
@@ -103,7 +97,7 @@ def _read_series(form: dict[str, Any]) -> Any:
     pd, series = libraries.load("pandas"), form["data"]
     if not isinstance(series, pd.Series):
         raise ValueError("a column is malformed")
-    series.index, series.name = _read_index(pd, form["index"]), _read_label(pd, form["name"])
+    series.index, series.name = _read_index(pd, form["index"]), objects.read(form["name"])[0]
     series.attrs = form["attrs"]
     return series
 
@@ -124,5 +118,5 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "Series": _read_series,
     "column": columns.read,
     "ndarray": arrays.read,
-    "missing": columns.read_missing,
+    "scalar": objects.read_scalar,
 }

@@ -192,7 +192,7 @@ def _read_with_libraries(kind: str, of: Any) -> Any:
 
 
 READERS: dict[str, Callable[[Any], Any]] = {
-    **{kind: partial(_read_with_libraries, kind) for kind in ("DataFrame", "Series", "column", "ndarray", "missing")},
+    **{kind: partial(_read_with_libraries, kind) for kind in ("DataFrame", "Series", "column", "ndarray", "scalar")},
     **{kind.__name__: leaf.read for kind, leaf in LEAVES.items()},
     **{kind.__name__: kind for kind in (tuple, set, frozenset)},
     "path": str,  # of a file in the guest, which makes it a Path
