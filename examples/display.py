@@ -28,7 +28,6 @@ class Display(BaseCallback):
     """Give the object to DSPy as a callback, and its `write` to the interpreter as `on_output`."""
 
     def __init__(self):
-        self.session_id = None
         self._steps = 0
         self._code_is_next = False
         self._running_call = None
@@ -56,7 +55,6 @@ class Display(BaseCallback):
     def on_interpreter_execute_start(self, call_id, instance, inputs):
         if self._code_is_next:
             self._code_is_next, self._running_call, self._shown = False, call_id, ""
-            self.session_id = instance.session_id
 
     def write(self, text):
         with self._lock:
