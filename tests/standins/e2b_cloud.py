@@ -5,6 +5,7 @@ import base64
 import json
 import os
 import random
+import re
 import signal
 import struct
 import time
@@ -21,6 +22,7 @@ from .provider import Provider, timestamp
 ENVD_VERSION = "0.6.13"
 HOBBY_LIFETIME = 3600
 MAX_PAGE = 100
+TEAM = "team"
 RESOLVER = "8.8.8.8"
 TEMPLATES = {"base", "custom", "no-python"}
 SIZE = {"cpuCount": 2, "memoryMB": 512}
@@ -48,6 +50,9 @@ class E2B(Provider):
                 web.get("/v2/sandboxes", control("list", self._list)),
                 web.post("/sandboxes/{id}/timeout", control("renew", self._renew)),
                 web.delete("/sandboxes/{id}", control("delete", self._delete)),
+                web.post("/sandboxes/{id}/snapshots", control("snapshot", self._snapshot)),
+                web.get("/snapshots", control("list_snapshots", self._list_snapshots)),
+                web.delete("/templates/{name}", control("delete_snapshot", self._delete_template)),
             ]
         )
         envd_port = await self.link.expose(
@@ -101,7 +106,11 @@ class E2B(Provider):
         key = self.switches.idempotent and request.headers.get("Idempotency-Key")
         machine = next((each for each in self.existing() if key and each.settings.get("key") == key), None)
         if not machine:
-            machine = self.create(request, body["templateID"], body.get("metadata", {}), body.get("envVars", {}))
+            own = body.get("metadata", {}), body.get("envVars", {})
+            if snapshot := self.snapshots.get(alias(body["templateID"])):  # Its tags, rules and timeout are not kept.
+                machine = await self.create_copy(request, snapshot, *own)
+            else:
+                machine = self.create(request, body["templateID"], *own)
             machine.settings["key"] = key
             machine.set_timer(machine.created + body.get("timeout", 300), self.end_lease)
         return web.json_response({**identify(machine), "envdAccessToken": machine.token}, status=201)
@@ -118,7 +127,7 @@ class E2B(Provider):
         for name in ("metadata", "envVars"):
             require_strings(name, body.get(name, {}))
         template = body["templateID"]
-        require(template in TEMPLATES, f"template '{template}' not found", 404)
+        require(template in TEMPLATES or alias(template) in self.snapshots, f"template '{template}' not found", 404)
         require(0 < body.get("timeout", 1) <= self._lifetime, f"Timeout must be from 1 to {self._lifetime} seconds")
         resized = any(body.get(name, usual) != usual for name, usual in SIZE.items())
         require(template in RESIZABLE or not resized, f"template '{template}' was not built to be resized")
@@ -147,6 +156,31 @@ class E2B(Provider):
         page = matches[: min(limit, self.switches.page_size or limit)]
         headers = {"X-Next-Token": repr(page[-1].created)} if len(page) < len(matches) else {}
         return web.json_response([describe(machine) for machine in page], headers=headers)
+
+    async def _snapshot(self, request, body):
+        """One that has the same name is replaced. Connections to the sandbox do not last through it."""
+        require_fields(body, name=str)
+        name = body.get("name") or os.urandom(10).hex()
+        require(re.fullmatch("[a-z0-9_-]+", name), "Invalid name")
+        machine = self.lookup(request.match_info["id"])
+        require(machine, "sandbox not found", 404)
+        self.drop_streams(machine.id)
+        return web.json_response(describe_snapshot(await self.take_snapshot(machine, name, name)), status=201)
+
+    async def _list_snapshots(self, request, body):
+        before = float(request.query.get("nextToken", "inf"))
+        matches = [each for each in reversed(self.snapshots.values()) if each.created < before]
+        page = matches[: self.switches.page_size or MAX_PAGE]
+        headers = {"X-Next-Token": repr(page[-1].created)} if len(page) < len(matches) else {}
+        return web.json_response(list(map(describe_snapshot, page)), headers=headers)
+
+    async def _delete_template(self, request, body):
+        name = alias(request.match_info["name"])
+        require(name in self.snapshots, f"template '{name}' not found", 404)
+        is_in_use = any(machine.template == name for machine in self.existing())
+        require(not is_in_use, f"cannot delete template '{name}' because there are running sandboxes using it")
+        await self.delete_snapshot(name)
+        return web.Response(status=204)
 
     # envd.
 
@@ -270,6 +304,14 @@ class E2B(Provider):
         elif code is not None:
             await response.write(event_frame(end=ending(code)) + frame({}, LAST_FRAME))
         return response
+
+
+def alias(name):
+    return name.removeprefix(f"{TEAM}/").removesuffix(":default")
+
+
+def describe_snapshot(snapshot):
+    return {"snapshotID": f"{TEAM}/{snapshot.name}:default", "names": [f"{TEAM}/{snapshot.name}"]}
 
 
 def identify(machine):

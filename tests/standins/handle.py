@@ -49,12 +49,16 @@ class StandIn:
             pytest.skip(f"this computer cannot make a guest with {switches}")
 
     def reset(self):
-        """Go back to default switches, with no faults, history or sandboxes."""
+        """Go back to default switches, with no faults, history, sandboxes or snapshots."""
         self._call("reset")
 
     def sandboxes(self):
         """Those that exist, oldest first: id, template, metadata, state, root, pids, settings, the create request."""
         return self._call("sandboxes")
+
+    def snapshots(self):
+        """The names of those that exist."""
+        return self._call("snapshot_names")
 
     def requests(self):
         """In order of arrival: op, sandbox, status (None while unanswered) and, on the control plane, body."""

@@ -31,6 +31,9 @@ class Machine:
         self.settings = {}
         """Whatever else the provider has to remember."""
         self.processes = {}
+        self.own_env = env
+        self.former_root = None
+        """The root of the sandbox that this is a copy of."""
         home, tmp = self.root / "home", self.root / "tmp"
         home.mkdir(parents=True)
         tmp.mkdir()
@@ -126,4 +129,8 @@ class Machine:
                     raise
                 self.signal_all(signal.SIGKILL)
                 await asyncio.sleep(0.005)
-        await asyncio.to_thread(shutil.rmtree, self.root, ignore_errors=True)
+        if self.former_root:  # A provider drops a disk at once, however many files it has.
+            trash = self.root.rename(self.root.with_suffix(".trash"))
+            asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, trash, True)
+        else:
+            await asyncio.to_thread(shutil.rmtree, self.root, ignore_errors=True)

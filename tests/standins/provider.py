@@ -8,12 +8,13 @@ import time
 from collections import defaultdict
 from datetime import UTC, datetime
 
-from .faults import Fault, Faults, Refusal
+from .faults import Fault, Faults, Refusal, require
 from .gateway import ENTRY, Gateway
 from .images import search_path
 from .link import Link
 from .machine import Machine
 from .process import Stream
+from .snapshots import Snapshot
 from .switches import Switches
 
 
@@ -37,6 +38,7 @@ class Provider:
         self.link = Link(self)
         self.gateway = Gateway(self)
         self.machines = {}
+        self.snapshots = {}
         self._deletions = {}
         self._forget()
         self.set({})
@@ -74,9 +76,13 @@ class Provider:
         self.drop_streams()
         self._forget()
         await asyncio.gather(*map(self.delete, list(self.machines.values())))
+        await asyncio.gather(*map(self.delete_snapshot, list(self.snapshots)))
 
     def sandboxes(self):
         return [machine.describe() for machine in self.machines.values()]
+
+    def snapshot_names(self):
+        return [snapshot.name for snapshot in self.snapshots.values()]
 
     def requests(self):
         return self.log
@@ -159,6 +165,23 @@ class Provider:
         self.counters["peak"] = max(self.counters["peak"], len(self.existing()))
         return machine
 
+    async def create_copy(self, request, snapshot, metadata, env):
+        machine = self.create(request, snapshot.id, metadata, snapshot.env | env)
+        machine.former_root = snapshot.former_root
+        await snapshot.copy_to(machine.root)
+        return machine
+
+    async def take_snapshot(self, machine, snapshot_id, name):
+        require(machine.state == "running", "the sandbox is not running", 409)
+        await self.delete_snapshot(snapshot_id)
+        snapshot = self.snapshots[snapshot_id] = Snapshot(snapshot_id, name, machine)
+        await snapshot.taken
+        return snapshot
+
+    async def delete_snapshot(self, snapshot_id):
+        if snapshot := self.snapshots.pop(snapshot_id, None):
+            await snapshot.delete()
+
     def pause(self, machine):
         machine.pause()
         self._interrupt_streams(machine, "paused")
@@ -190,6 +213,8 @@ class Provider:
     async def start(self, machine, arguments, env, stdin=True):
         self.record("commands", "\0".join([*arguments, *map("=".join, env.items())]).encode())
         self.write_log(*arguments)
+        if machine.former_root:  # A real copy has its source's paths.
+            arguments = [each.replace(machine.former_root, str(machine.root)) for each in arguments]
         return await machine.start(arguments, env, stdin, lambda: self.switches.chunk)
 
     async def write_stdin(self, process, data):

@@ -8,6 +8,7 @@ import asyncio
 import re
 import ssl
 import time
+import uuid
 
 import trustme
 from aiohttp import web
@@ -21,7 +22,7 @@ from .superserve_session import Session
 HOST = "sandbox.superserve.ai"
 TUNNELS = re.compile(rf"(boxd-\w+\.)?{re.escape(HOST)}:443")
 TEMPLATES = {"superserve/base", "superserve/python-3.11", "superserve/code-interpreter", "no-python"}
-MISSING_SNAPSHOT = "missing"  # Any other snapshot exists, and has Python.
+MISSING_SNAPSHOT = "missing"  # Any other name is a snapshot that was made earlier, with these settings.
 SNAPSHOT_SETTINGS = {"network": {"deny_out": [firewall.EVERYWHERE]}, "timeout_seconds": 1}
 SNAPSHOT_ENV = {"FROM_SNAPSHOT": "1"}
 RESOLVERS = ["1.1.1.1", "8.8.8.8"]
@@ -59,6 +60,9 @@ class Superserve(Provider):
                 web.patch("/sandboxes/{id}", control(name_update, self._update)),
                 web.delete("/sandboxes/{id}", control("delete", self._delete)),
                 web.post("/sandboxes/{id}/activate", control("activate", self._activate)),
+                web.post("/sandboxes/{id}/snapshot", control("snapshot", self._snapshot)),
+                web.get("/sandboxes/{id}/snapshots", control("list_snapshots", self._list_snapshots)),
+                web.delete("/snapshots/{snapshot}", control("delete_snapshot", self._delete_snapshot)),
             ]
         )
         proxy_port = await self.link.expose(
@@ -115,9 +119,15 @@ class Superserve(Provider):
         template, snapshot = body.get("from_template", self.default_template), body.get("from_snapshot")
         require(not (snapshot and "from_template" in body), "from_template and from_snapshot exclude each other")
         require(template in TEMPLATES, "Template not found", 404)
-        require(snapshot != MISSING_SNAPSHOT, "Snapshot not found", 404)
-        settings, env = (SNAPSHOT_SETTINGS, SNAPSHOT_ENV) if snapshot else ({}, {})
-        machine = self.create(request, snapshot or template, body.get("metadata", {}), env | body.get("env_vars", {}))
+        metadata, own_env = body.get("metadata", {}), body.get("env_vars", {})
+        if taken := self.snapshots.get(snapshot):
+            settings = {name: value for name, value in taken.settings.items() if name in SNAPSHOT_SETTINGS}
+            machine = await self.create_copy(request, taken, metadata, own_env)
+        else:
+            was_deleted = re.fullmatch("[0-9a-f-]{36}", snapshot or "")
+            require(snapshot != MISSING_SNAPSHOT and not was_deleted, "Snapshot not found", 404)
+            settings, env = (SNAPSHOT_SETTINGS, SNAPSHOT_ENV) if snapshot else ({}, {})
+            machine = self.create(request, snapshot or template, metadata, env | own_env)
         machine.settings.update(settings | body, active_from=time.time() + self.switches.starting_seconds)
         self._schedule_pause(machine)
         return web.json_response({**describe(machine), "access_token": machine.token}, status=201)
@@ -159,6 +169,27 @@ class Superserve(Provider):
         page = matches[int(query.get("offset", 0)) :][: int(query.get("limit", len(matches)))]
         return web.json_response(page[: self.switches.page_size])
 
+    async def _snapshot(self, request, body):
+        require_fields(body, kind=str, name=str, idempotency_key=str)
+        require(1 <= len(body.get("name", "-")) <= 64, "name must be 1 to 64 characters")
+        key = body.get("idempotency_key") or uuid.uuid4()
+        snapshot_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{request.match_info['id']} {key}"))
+        if snapshot_id in self.snapshots:
+            await self.snapshots[snapshot_id].taken
+            return web.json_response(describe_snapshot(self.snapshots[snapshot_id]))
+        snapshot = await self.take_snapshot(self._find(request), snapshot_id, body.get("name"))
+        return web.json_response(describe_snapshot(snapshot), status=201)
+
+    async def _list_snapshots(self, request, body):
+        """The only listing that there is. The sandbox need not exist any more."""
+        found = [each for each in self.snapshots.values() if each.source_id == request.match_info["id"]]
+        return web.json_response(list(map(describe_snapshot, reversed(found))))
+
+    async def _delete_snapshot(self, request, body):
+        require(request.match_info["snapshot"] in self.snapshots, "Snapshot not found", 404)
+        await self.delete_snapshot(request.match_info["snapshot"])
+        return web.Response(status=204)
+
     # The data plane.
 
     def addressee(self, request):
@@ -194,6 +225,11 @@ def describe(machine):
         "metadata": machine.metadata,
         "created_at": timestamp(machine.created),
     }
+
+
+def describe_snapshot(snapshot):
+    known = {"id": snapshot.id, "sandbox_id": snapshot.source_id, "name": snapshot.name}
+    return {**known, "kind": "mem+fs", "status": "ready", "created_at": timestamp(snapshot.created)}
 
 
 def check_settings(body):

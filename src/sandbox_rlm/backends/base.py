@@ -43,6 +43,8 @@ class Spec:
     tags: Mapping[str, str]
     idempotency_key: str = ""
     """The same for attempts that may share one sandbox."""
+    snapshot: str | None = None
+    """What `CanSnapshot.snapshot` gave. The sandbox starts as a private copy of that, in place of the template."""
 
 
 @dataclass(frozen=True)
@@ -126,3 +128,20 @@ class CanList(Protocol):
 
     def delete(self, sandbox_id: str) -> None:
         """Delete a sandbox. One that is already gone is no error."""
+
+
+@runtime_checkable
+class CanSnapshot(Protocol):
+    """A backend that can save a sandbox's files, for others to start from. Synchronous, like `CanList`."""
+
+    def snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
+        """Save the sandbox under `name`, and give an id for `Spec.snapshot`. A repeat must not make a second one.
+
+        A copy has the same files at the same paths. It need not be able to change the directories in `read_only`.
+        """
+
+    def list_snapshots(self) -> Sequence[str]:
+        """The names that `delete_snapshot` would find. It may include other people's."""
+
+    def delete_snapshot(self, name: str) -> None:
+        """Delete all that `snapshot` made, even if it failed. Finding nothing is no error."""

@@ -61,7 +61,7 @@ class E2BBackend(CloudBackend):
             network |= {"allow_out": self.allow_out, "deny_out": [EVERYWHERE]}
         with self.translating():
             sandbox = await self._sdk().AsyncSandbox.create(
-                template=spec.template or "base",
+                template=spec.snapshot or spec.template or "base",
                 timeout=spec.lease,
                 metadata=dict(spec.tags),
                 envs=dict(spec.env),
@@ -69,23 +69,35 @@ class E2BBackend(CloudBackend):
                 network=network,
                 lifecycle={"on_timeout": "kill"},
                 idempotency_key=spec.idempotency_key or uuid.uuid4().hex,
-                cpu_count=self.cpu_count,
-                memory_mb=self.memory_mb,
+                cpu_count=None if spec.snapshot else self.cpu_count,  # a snapshot has its size already
+                memory_mb=None if spec.snapshot else self.memory_mb,
                 **self._connection(),
             )
         return _E2BSandbox(self, sandbox)
 
     def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
         with self.translating():
-            sdk, found = self._sdk(), []
-            pages = sdk.Sandbox.list(sdk.SandboxQuery(metadata=dict(tags)), **self._connection(retries=3))
-            while pages.has_next:
-                found += pages.next_items()
+            sdk = self._sdk()
+            found = _every(sdk.Sandbox.list(sdk.SandboxQuery(metadata=dict(tags)), **self._connection(retries=3)))
         return [Listing(info.sandbox_id, info.metadata, info.started_at) for info in found]
 
     def delete(self, sandbox_id: str) -> None:
         with self.translating():
             self._sdk().Sandbox.kill(sandbox_id, **self._connection())
+
+    def snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
+        with self.translating():
+            made = self._sdk().Sandbox.create_snapshot(sandbox_id, name, request_timeout=timeout, **self._connection())
+        return str(made.snapshot_id)
+
+    def list_snapshots(self) -> Sequence[str]:
+        with self.translating():
+            found = _every(self._sdk().Sandbox.list_snapshots(**self._connection(retries=3)))
+        return [name.rpartition("/")[2].partition(":")[0] for info in found for name in info.names]  # team/name:tag
+
+    def delete_snapshot(self, name: str) -> None:
+        with self.translating():
+            self._sdk().Sandbox.delete_snapshot(name, **self._connection())
 
     def _connection(self, retries: int = 0) -> dict[str, Any]:
         if _forked_after_use:
@@ -106,6 +118,8 @@ class E2BBackend(CloudBackend):
             return Throttled, "Run fewer calls at once, or look for leftovers with `sandbox-rlm list --backend e2b`."
         if isinstance(error, sdk.NotEnoughSpaceException):
             return DiskFull, "Send less, or use a template with a larger disk."
+        if "sandboxes using it" in str(error):
+            return TryAgain, "Delete those sandboxes first."
         if isinstance(error, (sdk.InvalidArgumentException, sdk.TemplateException)) or status in (400, 402, 404, 422):
             return BackendError, "Check the template's name, and that the plan allows this sandbox_timeout."
         return TryAgain, ""
@@ -235,6 +249,13 @@ class _Process:
         except CommandExitException as exit:
             return f"exit status {exit.exit_code}" if exit.exit_code > 0 else str(exit.error)
         return "exit status 0"
+
+
+def _every(pages: Any) -> list[Any]:
+    found = []
+    while pages.has_next:
+        found += pages.next_items()
+    return found
 
 
 def _is_about_an_ended_process(error: Exception) -> bool:

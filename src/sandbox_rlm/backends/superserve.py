@@ -21,6 +21,7 @@ _GRACE_SECONDS, _SWEEP_SECONDS = 60, 30
 _PAGE = 100
 _RESOLVERS = [ipaddress.ip_address("1.1.1.1"), ipaddress.ip_address("8.8.8.8")]
 _ACTIVATION_SECONDS = 10
+_MARKER = {"sandbox_rlm_marker": "1"}
 # Process pools keep their semaphores in /dev/shm, which Superserve's guests lack.
 _MAKE_SHM = "[ -d /dev/shm ] || mkdir -m 1777 /dev/shm 2>/dev/null"
 
@@ -38,14 +39,14 @@ class SuperserveBackend(CloudBackend):
         self.snapshot = snapshot
 
     async def create(self, spec: Spec) -> Sandbox:
-        sdk, began = self._sdk(), time.time()
+        sdk, began, snapshot = self._sdk(), time.time(), spec.snapshot or self.snapshot
         rules = self._network_rules(spec)
         with self.translating():
             try:
                 sandbox = await sdk.AsyncSandbox.create(
                     name="sandbox-rlm",
-                    from_template=None if self.snapshot else spec.template or _DEFAULT_TEMPLATE,
-                    from_snapshot=self.snapshot,
+                    from_template=None if snapshot else spec.template or _DEFAULT_TEMPLATE,
+                    from_snapshot=snapshot,
                     timeout_seconds=spec.lease,  # this only pauses the sandbox,
                     auto_delete_seconds=0,  # and this deletes it once paused
                     metadata=dict(spec.tags),
@@ -71,6 +72,34 @@ class SuperserveBackend(CloudBackend):
         with self.translating():
             self._sdk().Sandbox.kill_by_id(sandbox_id, api_key=self._key())
 
+    def snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
+        """Superserve lists snapshots only by the id of their sandbox, and forgets a deleted sandbox.
+
+        So that id is first written on a marker: an empty sandbox that pauses itself, and goes with the snapshot.
+        """
+        sdk, tags = self._sdk(), {**_MARKER, "snapshot": name, "source": sandbox_id}
+        if not hasattr(sdk, "Snapshot"):
+            raise BackendError("This version of Superserve's SDK has no snapshots. Run `pip install -U superserve`.")
+        with self.translating():
+            if not self.list(tags):
+                sdk.Sandbox.create(
+                    name=name, timeout_seconds=1, metadata=tags, preview_access="private", api_key=self._key()
+                )
+            source = sdk.Sandbox.connect(sandbox_id, api_key=self._key())
+            return str(source.snapshot(name=name, idempotency_key=name, timeout=timeout).id)
+
+    def list_snapshots(self) -> Sequence[str]:
+        return [marker.tags.get("snapshot", "") for marker in self.list(_MARKER)]
+
+    def delete_snapshot(self, name: str) -> None:
+        for marker in self.list({**_MARKER, "snapshot": name}):
+            if marker.tags.get("snapshot") == name:  # in case the filter was ignored
+                with self.translating():
+                    snapshots = self._sdk().Snapshot
+                    for found in snapshots.list(marker.tags["source"], api_key=self._key()):
+                        snapshots.delete_by_id(found.id, api_key=self._key())
+                self.delete(marker.id)
+
     def _network_rules(self, spec: Spec) -> Any:
         rules = self._sdk().NetworkConfig
         if self.allow_out:
@@ -78,7 +107,7 @@ class SuperserveBackend(CloudBackend):
         if not spec.network:
             return rules(deny_out=[EVERYWHERE])
         # Without rules of its own, a sandbox takes those of its snapshot.
-        return rules(allow_out=[EVERYWHERE], deny_out=[]) if self.snapshot else None
+        return rules(allow_out=[EVERYWHERE], deny_out=[]) if spec.snapshot or self.snapshot else None
 
     def _classify(self, error: Exception) -> tuple[type[BackendError], str]:
         sdk, status = self._sdk(), getattr(error, "status_code", None)
