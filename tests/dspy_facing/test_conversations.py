@@ -9,7 +9,7 @@ import dspy
 import pytest
 
 from sandbox_rlm import SandboxInterpreter
-from tests.support import Scripted, eventually, needs_dspy_35, run_rlm, terminal
+from tests.support import Scripted, error_of, eventually, needs_dspy_35, run_rlm, terminal
 
 EARLIER = "earlier turn"
 
@@ -119,6 +119,23 @@ def test_a_worker_that_died_between_turns_is_reported(chat):
         eventually(lambda: box._session._repl._runner.dispatcher._last_death)
     result = run_rlm("n -> answer", chat, "kept", "SUBMIT(str(kept))", n=1)
     assert result.answer == "1" and "died before" in texts(result)[0] and "again: lost" in texts(result)[0]
+
+
+def test_shutting_a_turn_down_stops_its_step_and_keeps_the_sandbox(chat):
+    box = chat()
+    box.tools["stop"] = box.shutdown
+    assert "interrupted" in error_of(box, "x = 1; stop()\nwhile True: pass")
+    assert chat()("x") == 1
+
+
+@needs_dspy_35
+def test_flex_can_take_a_turn_and_its_value_gets_no_notes(chat):
+    flex = dspy.Flex("q -> answer", interpreter_factory=chat)
+    source = "class Reader(dspy.Module):\n    def forward(self, q):\n        return dspy.Prediction(answer=kept + q)"
+    flex.load_state({"module_src": source})
+    run_rlm("n -> answer", chat, "kept = 'a'; SUBMIT('')", n=1)
+    with dspy.context(lm=Scripted()):
+        assert flex(q="b").answer == "ab"
 
 
 def test_a_second_call_is_refused_but_a_tools_own_rlm_gets_a_sandbox(chat):
