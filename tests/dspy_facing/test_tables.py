@@ -99,3 +99,14 @@ def test_the_host_needs_pandas_only_for_a_table():
                 print(error, box("1 + 1"))
     """
     assert run_python(script).split("but ")[1].startswith("the value cannot cross")
+
+
+@needs_dspy_35
+def test_a_table_and_an_image_share_a_model():
+    class Case(pydantic.BaseModel):
+        photo: dspy.Image
+        sales: DataFrame
+
+    case = Case(photo=dspy.Image("data:image/png;base64,AAAA"), sales=SALES)
+    result = run_rlm("case -> answer", LOCAL, "SUBMIT([type(part).__name__ for part in case.values()])", case=case)
+    assert result.answer == "['Image', 'DataFrame']"

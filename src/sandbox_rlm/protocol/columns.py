@@ -88,7 +88,7 @@ def _refuse_if_mixed(cells: Any) -> None:
 def _strings(pd: Any, array: Any, storage: str, uses_na: bool) -> Any:
     """Older pandas has fewer string types, and one that was imported before pyarrow came cannot store in Arrow."""
     for each in (storage, "python"):
-        with contextlib.suppress(ImportError, TypeError):
+        with contextlib.suppress(ImportError, TypeError, ValueError):
             dtype = pd.StringDtype(each) if uses_na else pd.StringDtype(each, na_value=float("nan"))
             return dtype.__from_arrow__(array)
     return array.to_numpy(zero_copy_only=False)

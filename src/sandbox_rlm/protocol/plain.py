@@ -25,6 +25,7 @@ _BASES: dict[type, Any] = {
     dt.timedelta: lambda value: dt.timedelta(value.days, value.seconds, value.microseconds),
 }
 _ARRAYS = [("pandas", "Index"), ("pandas.api.extensions", "ExtensionArray"), ("array", "array")]
+_NOT_THE_AUTHORS = ("pydantic.", "dspy.", "sandbox_rlm.")
 _TOO_FINE = "Python's dates and times cannot hold it exactly. Round it to microseconds, or convert it to a string."
 
 
@@ -161,7 +162,7 @@ def _has_own_serializer(kind: type) -> bool:
             seen.add(id(node))
             if type(node) is dict and type(serializer := node.get("serialization")) is dict:
                 function = getattr(function := serializer.get("function"), "func", function)
-                if function and not getattr(function, "__module__", "").startswith(("pydantic.", "dspy.")):
+                if function and not getattr(function, "__module__", "").startswith(_NOT_THE_AUTHORS):
                     return True
             pending += [item for key, item in node.items() if key != "metadata"] if type(node) is dict else node
     return False
