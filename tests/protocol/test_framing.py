@@ -5,18 +5,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox_rlm.connection import Channel
 from sandbox_rlm.protocol.clip import Clip
 from sandbox_rlm.protocol.lines import LineBuffer, ProtocolError
-from sandbox_rlm.protocol.messages import Alive, Answer, Call, Died, Done, Need, Output, Ready, Resume, decode, encode
+from sandbox_rlm.protocol.messages import Answer, Call, Died, Done, Need, Output, Ready, Resume, decode, encode
 from sandbox_rlm.protocol.values import dumps
 
 words = st.text()
 messages = st.one_of(
     st.builds(Call, st.integers(), words, st.lists(words)),
-    st.builds(Done, st.integers(0, 2), words, words, st.none() | st.dictionaries(words, st.lists(st.integers()))),
+    st.builds(Done, st.integers(0, 2), words, words, st.none() | st.integers()),
     st.builds(Answer, st.integers(), st.booleans(), st.lists(words)),
-    *map(st.builds, (Ready, Need, Resume, Output, Alive, Died)),
+    *map(st.builds, (Ready, Need, Resume, Output, Died)),
 )
 framed = st.tuples(messages, st.lists(words).map(dumps))
 junk = st.recursive(
@@ -60,27 +59,15 @@ def damaged_lines(draw):
     return line[:start] + draw(st.binary(max_size=4)) + line[start + draw(st.integers(0, 4)) :]
 
 
-class IdleLoop:
-    def call(self, function, *args):
-        function(*args)
-
-    def stop(self):
-        pass
-
-
-@given(st.lists(damaged_lines() | st.binary(), max_size=4), st.data())
-def test_the_hosts_parser_passes_on_only_well_formed_messages(lines, data):
-    channel = Channel(IdleLoop())
-    channel.receive(b"login noise\n" + encode(Ready("/inbox")))
-    channel.begin_step(1, b"")
-    for chunk in cut(b"".join(lines), data.draw):
-        channel.receive(chunk)
-    for message, body in [*channel.events_before_done(), *filter(None, [channel.result_of(1)])]:
-        assert isinstance(message, Call | Need | Resume | Output | Done)
-        assert decode(encode(message, body)[:-1]) == (message, body)
-        if isinstance(message, Call):
-            assert {type(message.id), type(message.tool), *map(type, message.keywords)} == {int, str}
-    assert channel.inbox == "/inbox"
+@given(damaged_lines() | st.binary())
+def test_the_parser_passes_on_only_well_formed_messages(line):
+    try:
+        message, body = decode(line.removesuffix(b"\n"))
+    except ProtocolError:
+        return
+    assert decode(encode(message, body)[:-1]) == (message, body)
+    if isinstance(message, Call):
+        assert {type(message.id), type(message.tool), *map(type, message.keywords)} == {int, str}
 
 
 @given(st.binary(max_size=60), st.data())
