@@ -2,13 +2,15 @@
 
 import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..protocol.foreign import Rules
 from ..protocol.plain import simplify
 from ..protocol.values import Simplify
 from . import origin
-from .stubs import Stubs
+
+if TYPE_CHECKING:  # the host imports this module too, and Windows lacks what that one needs
+    from .stubs import Stubs
 
 BRIDGE = "dspy.primitives.sandbox_guest"
 PREDICT = "dspy.predict.predict"
@@ -52,7 +54,7 @@ def keep_sub_agents_to_their_turn(module: Any) -> None:
     predict.__init__, predict._forward_preprocess = create, check_and_prepare
 
 
-def keep_value_rules(bridge: Any, stubs: Stubs) -> None:
+def keep_value_rules(bridge: Any, stubs: "Stubs") -> None:
     """Once imported, DSPy encodes values before we see them, and turns those it does not know into strings."""
     encode, decode = bridge.Wire.encode, bridge.Wire.decode
     rules = value_rules(bridge, simplify)
@@ -71,7 +73,7 @@ def value_rules(bridge: Any, simplify: Simplify) -> Rules:
     return Rules(bridge.TAG, is_dspys, simplify)
 
 
-def _make_tools_like_stubs(host_tool: Any, stubs: Stubs) -> None:
+def _make_tools_like_stubs(host_tool: Any, stubs: "Stubs") -> None:
     """DSPy's stand-in for a tool has no name or signature, and names every argument, which `*args` cannot take."""
     initialize, call, get = host_tool.__init__, host_tool.__call__, host_tool.__getattr__
 
