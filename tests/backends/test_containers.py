@@ -18,7 +18,8 @@ import pytest
 
 from sandbox_rlm import cli
 from tests.engines import registry as test_registry
-from tests.support import error_of, eventually, terminal
+from tests.faults import test_memory
+from tests.support import error_of, eventually, run_python, terminal
 
 not_on_a_cluster = pytest.mark.engines("docker", "podman", "gvisor")
 
@@ -106,14 +107,41 @@ def test_the_caps_hold_and_the_call_goes_on(contained):
     box = contained(caps={"memory_mb": 256, "scratch_mb": 20, "processes": 40, "cpus": 0.5})
     box("import os, subprocess, time; children = []")
     assert "No space left" in error_of(box, "with open('a', 'wb') as file: file.write(bytes(21 * 2**20))")
+    assert "disk is full" in error_of(box, "1", {"data": os.urandom(2**20)})
     box("os.remove('a')")
+    assert box("len(data)", {"data": os.urandom(2**20)}) == 2**20
     spawn = "for _ in range(40): children.append(subprocess.Popen(['sleep', '60']))"
     assert "BlockingIOError" in error_of(box, spawn)
     assert box("len([(child.kill(), child.wait()) for child in children])") > 20
     spin = "began, used = time.monotonic(), time.process_time()\nwhile time.process_time() < used + 0.5: pass"
     assert box(f"{spin}\ntime.monotonic() - began") > 0.8
-    assert "memory" in error_of(box, "hoard = b'x' * 300 * 2**20").lower()
-    assert box("1 + 1") == 2
+
+
+@pytest.mark.engines("docker", "podman", "kubernetes")
+@pytest.mark.parametrize("case", [name for name in vars(test_memory) if name.startswith("test_")])
+def test_running_out_of_memory(contained, case):
+    box = contained(caps={"memory_mb": 200}, execution_timeout=60)
+    box("paid_for = [42]")
+    getattr(test_memory, case)(box)
+
+
+def test_killing_every_process_costs_no_more_than_a_worker(contained):
+    box = contained({"double": lambda n: 2 * n})
+    box("import os, time; x = [1]")
+    assert "process that watches it" in error_of(box, "x.append(2); os.kill(-1, 9); time.sleep(60)")
+    assert box("double(x)") == [1, 1]
+
+
+def test_exit_deletes_the_sandbox_in_mid_step(engine):
+    script = """
+        import sys, threading, sandbox_rlm
+        box = sandbox_rlm.SandboxInterpreter(backend=sys.argv[1])
+        box('1')
+        print(box.sandbox_id, end='')
+        threading.Thread(target=box, args=['while True: pass'], daemon=True).start()
+    """
+    sandbox_id = run_python(script, engine.name)
+    eventually(lambda: sandbox_id not in engine.objects())
 
 
 @pytest.mark.engines("docker")
