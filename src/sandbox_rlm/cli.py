@@ -17,8 +17,8 @@ from typing import Protocol, TypeVar, cast
 
 from . import backends, doctor
 from .backends import Backend, BackendError, Listing
-from .backends.base import CanList
-from .lifecycle import OURS, SESSION_TAG, retrying
+from .backends.base import CanList, CanSnapshot
+from .lifecycle import OURS, SESSION_TAG, our_snapshots, retrying
 
 T = TypeVar("T")
 
@@ -73,8 +73,7 @@ def _doctor(options: argparse.Namespace) -> bool:
 
 def _list(options: argparse.Namespace) -> bool:
     if backend := _listable(options.backend):
-        found = _ours(backend)
-        print(_table(found) if found else f"No sandbox on {backend.name} was made by sandbox-rlm.")
+        print(_tables(_ours(backend)) or f"No sandbox on {backend.name} was made by sandbox-rlm.")
     return True
 
 
@@ -85,8 +84,8 @@ def _reap(options: argparse.Namespace) -> bool:
         return True
     # The whole list comes first, because deleting shifts a provider's pages.
     chosen = [
-        sandbox
-        for sandbox in _ours(backend)
+        (kind, sandbox)
+        for kind, sandbox in _ours(backend)
         if (options.session is None or sandbox.tags.get(SESSION_TAG) == options.session)
         and (options.older_than is None or _age(sandbox) > options.older_than)
     ]
@@ -94,9 +93,9 @@ def _reap(options: argparse.Namespace) -> bool:
         print(f"No sandbox on {backend.name} matches.")
         return True
     if options.dry_run:
-        print(f"{_table(chosen)}\nWould delete {len(chosen)} on {backend.name}.")
+        print(f"{_tables(chosen)}\nWould delete {len(chosen)} on {backend.name}.")
         return True
-    deleted = sum(_delete(backend, sandbox) for sandbox in chosen)
+    deleted = sum(_delete(backend, kind, sandbox) for kind, sandbox in chosen)
     print(f"Deleted {deleted} of {len(chosen)} on {backend.name}.")
     return deleted == len(chosen)
 
@@ -109,15 +108,19 @@ def _listable(name: str | None) -> _Listable | None:
     return None
 
 
-def _ours(backend: _Listable) -> list[Listing]:
-    """Oldest first. The tags are checked again here, in case a provider ignores the filter."""
-    found = _patiently(lambda: backend.list(OURS))
-    return sorted((each for each in found if OURS.items() <= each.tags.items()), key=lambda each: each.created)
+def _ours(backend: _Listable) -> list[tuple[str, Listing]]:
+    """Sandboxes and then snapshots, which cannot be deleted while in use. The oldest of each kind comes first."""
+    found = [("sandbox", each) for each in _patiently(lambda: backend.list(OURS))]
+    if isinstance(backend, CanSnapshot):
+        found += [("snapshot", each) for each in _patiently(lambda: our_snapshots(backend))]
+    ours = [(kind, each) for kind, each in found if OURS.items() <= each.tags.items()]  # in case a filter is ignored
+    return sorted(ours, key=lambda pair: (pair[0], pair[1].created))
 
 
-def _delete(backend: _Listable, sandbox: Listing) -> bool:
+def _delete(backend: _Listable, kind: str, sandbox: Listing) -> bool:
+    delete = backend.delete if kind == "sandbox" else cast(CanSnapshot, backend).delete_snapshot
     try:
-        _patiently(lambda: backend.delete(sandbox.id))
+        _patiently(lambda: delete(sandbox.id))
     except BackendError as error:
         print(f"sandbox-rlm: could not delete {sandbox.id}: {error}", file=sys.stderr)
         return False
@@ -136,8 +139,13 @@ def _age(sandbox: Listing) -> float:
     return (datetime.now(UTC) - sandbox.created).total_seconds()
 
 
-def _table(sandboxes: Sequence[Listing]) -> str:
-    rows = [("SANDBOX", "SESSION", "AGE")]
+def _tables(found: Sequence[tuple[str, Listing]]) -> str:
+    kinds = itertools.groupby(found, key=lambda pair: pair[0])
+    return "\n\n".join(_table(kind, [each for _, each in pairs]) for kind, pairs in kinds)
+
+
+def _table(kind: str, sandboxes: Sequence[Listing]) -> str:
+    rows = [(kind.upper(), "SESSION", "AGE")]
     rows += [(each.id, each.tags.get(SESSION_TAG) or "-", _format_duration(_age(each))) for each in sandboxes]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -185,9 +193,9 @@ def _parser() -> argparse.ArgumentParser:
     option("--lease", metavar="TIME", type=_wait, default="20s", help="the lease to outlive (default: %(default)s)")
     option("--timeout", metavar="TIME", type=_wait, default="60s", help="the limit on each wait (default: %(default)s)")
 
-    command("list", _list, "Show the sandboxes that sandbox-rlm made.")
+    command("list", _list, "Show the sandboxes and snapshots that sandbox-rlm made.")
 
-    option = command("reap", _reap, "Delete sandboxes that sandbox-rlm made, even if they are in use.")
+    option = command("reap", _reap, "Delete sandboxes and snapshots that sandbox-rlm made, even if they are in use.")
     option("--session", metavar="TAG", type=_not_blank, help="those with exactly this session_id")
     option("--older-than", metavar="AGE", type=_duration, help="those created longer ago than 90s, 30m, 2h, 1d, ...")
     option("--all", action="store_true", help="all of them")

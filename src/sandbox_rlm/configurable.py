@@ -12,6 +12,7 @@ from .conversation import Conversation
 from .dspy_internals import Tool
 from .instructions import instructions_for
 from .options import OPTION_NAMES, OptionAttributes, Options, check_options, unknown_option
+from .prepared import Prepared
 
 T = TypeVar("T", bound="Configurable")
 P = ParamSpec("P")
@@ -106,6 +107,10 @@ class Factory(Generic[T]):
     def session(self) -> Conversation[T]:
         """A factory whose calls take turns in one sandbox, until its `with` block ends. See docs/conversations.md."""
         return Conversation(self)
+
+    def prepare(self) -> Prepared[T]:
+        """A factory whose sandboxes start with their packages, DSPy and files in place. See docs/prepare.md."""
+        return Prepared(self)
 
     def __deepcopy__(self, memo: object = None) -> "Factory[T]":
         """Copies of a program share the callbacks and the backend, as they share their LM."""

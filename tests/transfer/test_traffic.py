@@ -57,7 +57,7 @@ def test_a_start_takes_a_create_and_a_run(cloud, provider):
 
 def test_the_command_line_is_short():
     sandbox = SimpleNamespace(is_local=False, must_shut_sockets=True, can_reattach=True)
-    assert len(" ".join(loader.arguments(sandbox, ".sandbox-rlm-0123456789ab", 1))) < 1000
+    assert len(" ".join(loader.to_attach(sandbox, ".sandbox-rlm-0123456789ab", 1, False).arguments)) < 1000
 
 
 MEASURE = """

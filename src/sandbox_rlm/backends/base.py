@@ -44,7 +44,7 @@ class Spec:
     idempotency_key: str = ""
     """The same for attempts that may share one sandbox."""
     snapshot: str | None = None
-    """What `CanSnapshot.snapshot` gave. The sandbox starts as a private copy of that, in place of the template."""
+    """What `CanSnapshot.take_snapshot` gave. The sandbox starts as a private copy of that, in place of the template."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Sandbox(Protocol):
     """It runs the host's own Python on the host's disk, so bytecode is portable and nothing expires."""
     is_nearby: bool = False
     """Bytes reach it faster than they can be compressed. A local sandbox always is."""
+    runs_host_bytecode: bool = False
+    """Its Python has the host's magic number."""
     must_shut_sockets: bool = False
     """The provider cannot turn the network off, so the guest has to."""
     can_reattach: bool = False
@@ -134,7 +136,7 @@ class CanList(Protocol):
 class CanSnapshot(Protocol):
     """A backend that can save a sandbox's files, for others to start from. Synchronous, like `CanList`."""
 
-    def snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
+    def take_snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
         """Save the sandbox under `name`, and give an id for `Spec.snapshot`. A repeat must not make a second one.
 
         A copy has the same files at the same paths. It need not be able to change the directories in `read_only`.
@@ -144,4 +146,4 @@ class CanSnapshot(Protocol):
         """The names that `delete_snapshot` would find. It may include other people's."""
 
     def delete_snapshot(self, name: str) -> None:
-        """Delete all that `snapshot` made, even if it failed. Finding nothing is no error."""
+        """Delete all that `take_snapshot` made, even if it failed. Finding nothing is no error."""

@@ -85,7 +85,7 @@ class E2BBackend(CloudBackend):
         with self.translating():
             self._sdk().Sandbox.kill(sandbox_id, **self._connection())
 
-    def snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
+    def take_snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
         with self.translating():
             made = self._sdk().Sandbox.create_snapshot(sandbox_id, name, request_timeout=timeout, **self._connection())
         return str(made.snapshot_id)

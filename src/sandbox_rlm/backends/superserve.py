@@ -72,7 +72,7 @@ class SuperserveBackend(CloudBackend):
         with self.translating():
             self._sdk().Sandbox.kill_by_id(sandbox_id, api_key=self._key())
 
-    def snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
+    def take_snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
         """Superserve lists snapshots only by the id of their sandbox, and forgets a deleted sandbox.
 
         So that id is first written on a marker: an empty sandbox that pauses itself, and goes with the snapshot.

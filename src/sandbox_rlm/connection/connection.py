@@ -1,5 +1,6 @@
 """The door between the threads that use a sandbox and the loop that talks to it. It trusts nothing that it reads."""
 
+import asyncio
 import base64
 import contextlib
 import errno
@@ -32,8 +33,11 @@ class Listener(Protocol):
 class Connection:
     """Any thread may use it, except where a method says otherwise."""
 
-    def __init__(self, manager: SandboxManager, patience: float) -> None:
-        """The start, each transfer and each reconnection may take `patience` seconds."""
+    def __init__(self, manager: SandboxManager, patience: float, sealed_directory: str | None = None) -> None:
+        """The start, each transfer and each reconnection may take `patience` seconds.
+
+        For a copy of a sealed sandbox, `sealed_directory` is what `seal` gave.
+        """
         self.patience = patience
         self.start_deadline = self.deadline()
         self.tracer = manager.tracer
@@ -44,8 +48,11 @@ class Connection:
         self._awaited: set[Pending[Any]] = set()
         self._request_ids = itertools.count()
         self._deleted_by: float | None = None
+        self._sealed_directory = sealed_directory
+        self._sealed: Pending[str] = Pending()
         # These belong to the loop's thread.
         self._transport: Transport
+        self._must_seal = asyncio.Event()
         self._unanswered: dict[int, tuple[Request | Upload, bytes, Reply]] = {}
 
     @property
@@ -159,6 +166,11 @@ class Connection:
         if pieces:
             self.call(self.send, encode(Discard(pieces)))
 
+    def seal(self) -> str:
+        """End the guest's processes for good, so that the sandbox can be saved. Gives the guest's private directory."""
+        self.call(self._must_seal.set)
+        return self.wait(self._sealed, self.deadline(), "compile the packages")
+
     def _request(self, request: Request | Upload, body: bytes) -> Reply:
         reply = Reply()
         self.call(self._send_request, request, encode(request, body), reply)
@@ -175,8 +187,15 @@ class Connection:
 
     async def _live(self) -> None:
         sandbox = await self._manager.create(self._quota_deadline)
-        self._transport = Transport(self._manager, sandbox, self._on_new_relay, self._on_line)
-        await until_one_ends(lambda: self._transport.run(self.start_deadline, self.patience), self._manager.keep_alive)
+        self._transport = Transport(self._manager, sandbox, self._on_new_relay, self._on_line, self._sealed_directory)
+        await until_one_ends(self._talk, self._manager.keep_alive)
+
+    async def _talk(self) -> None:
+        await until_one_ends(lambda: self._transport.run(self.start_deadline, self.patience), self._must_seal.wait)
+        directory = self._ready.result.inbox
+        await retrying(lambda: self._transport.seal(directory), "compile the packages", self.deadline())
+        self._sealed.finish(directory)
+        await asyncio.Event().wait()
 
     async def _clean_up(self) -> None:
         self.end(Ended("The process is exiting."))  # the only other reason for the loop to stop

@@ -42,6 +42,7 @@ class Transport:
         sandbox: Sandbox,
         on_ready: Callable[[Ready], None],
         on_line: Callable[[bytes], None],
+        sealed_directory: str | None = None,
     ) -> None:
         """`on_ready` is called for each new relay. The stream starts afresh with it."""
         self._manager, self._sandbox = manager, sandbox
@@ -50,7 +51,8 @@ class Transport:
         self._state = ConnectionState(self._can_reattach)
         self._stream = Stream()
         self._has_data = asyncio.Event()
-        self._directory_name = f".sandbox-rlm-{uuid.uuid4().hex[:12]}"
+        self._is_sealed = sealed_directory is not None
+        self._directory_name = sealed_directory or f".sandbox-rlm-{uuid.uuid4().hex[:12]}"
         self._attempts = 0
         self._relay: str | None = None
         self._outage: Span | None = None
@@ -78,6 +80,14 @@ class Transport:
         finally:
             self._state.handle("close")
             self._end_outage("failed")
+
+    async def seal(self, directory: str) -> None:
+        """Once `run` has been cancelled: run seal.py, which readies the sandbox to be saved."""
+        command, noise = loader.to_seal(directory), Clip(_LAST_WORDS)
+        await self._sandbox.run(command.arguments, noise.write, noise.write)
+        await self._sandbox.send(command.stdin)
+        if (how := await self._sandbox.wait()) != "exit status 0":
+            raise Ended(f"Compiling its packages failed ({how}). {noise.take().decode(errors='replace')}")
 
     async def _connect(self) -> None:
         """Serve one connection to its end. One that did no good counts as a failed attempt, so that we back off."""
@@ -109,7 +119,7 @@ class Transport:
             except Exception as error:
                 attempt.fail(error)
 
-        arguments = loader.arguments(self._sandbox, self._directory_name, self._attempts)
+        arguments, attempt.code = loader.to_attach(self._sandbox, self._directory_name, self._attempts, self._is_sealed)
         await self._sandbox.run(arguments, on_stdout, attempt.noise.write)
         attempt.has_begun = True
         await until_one_ends(lambda: self._write(attempt), lambda: self._wait_for_exit(attempt), attempt.until_failed)
@@ -117,7 +127,8 @@ class Transport:
     async def _write(self, attempt: "_Attempt") -> None:
         """The only writer, since concurrent writes may be reordered. What piles up during one goes in the next."""
         try:
-            await self._sandbox.send(loader.source(self._sandbox.is_local))
+            if attempt.code:
+                await self._sandbox.send(attempt.code)
         except TryAgain:
             await asyncio.sleep(_EXIT_SECONDS)
             raise
@@ -180,6 +191,7 @@ class _Attempt:
 
     def __init__(self, can_reattach: bool) -> None:
         self.has_begun = self.was_of_use = self.is_over = False
+        self.code = b""  # for the loader to read
         self.ready = asyncio.Event()
         self.silence = Silence(can_reattach)
         self.noise = Clip(_LAST_WORDS)  # stderr, and what a template's login scripts print

@@ -85,6 +85,7 @@ class HostEnd:
                 attempt, lent, _, _ = recv_fds(bridge, 32, 2)
             except OSError:
                 return
+            self.is_gone_for_good = attempt == b"quit"  # from connection/seal.py
             if len(lent) == 2 and attempt.isdigit() and int(attempt) > self._attempt:
                 self._detach()
                 self._attempt, self._bridge = int(attempt), bridge.detach()

@@ -4,6 +4,7 @@ from .errors import ConnectionLost, Ended, Expired
 from .loop import LoopThread, Pending, until_one_ends
 from .manager import OURS, SESSION_TAG, SandboxManager
 from .retry import retrying
+from .snapshots import SnapshotManager, our_snapshots
 
 __all__ = [
     "OURS",
@@ -14,6 +15,8 @@ __all__ = [
     "LoopThread",
     "Pending",
     "SandboxManager",
+    "SnapshotManager",
+    "our_snapshots",
     "retrying",
     "until_one_ends",
 ]

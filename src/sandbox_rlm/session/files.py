@@ -29,11 +29,13 @@ class SessionFiles:
         self.outputs = Outputs(connection, output_directory)
         self.fields = FieldFiles(connection, self.outputs, functools.partial(_report_held_back, briefing))
         self._connection, self._briefing = connection, briefing
+        self.held_back: dict[str, str] = {}
         self._has_said_not_kept = False
 
     def send(self, sources: Mapping[str, files.Source], until: float) -> None:
         folders = ["outputs"] if self.outputs.directory else []
-        _report_held_back(self._briefing, files.send(sources, self._connection, until, folders))
+        self.held_back = files.send(sources, self._connection, until, folders)
+        _report_held_back(self._briefing, self.held_back)
 
     def after_step(self, step: Step, done: Done) -> str | None:
         """Save the step's outputs. Gives the trouble with them, if any."""
@@ -73,8 +75,13 @@ def with_paths_ready(step: Step, result: Any) -> Any:
 
 def _report_held_back(briefing: Briefing, held_back: dict[str, str]) -> None:
     if held_back:
-        named = [f"{name!r} ({why})" for name, why in held_back.items()]
-        logger.warning("Not sent to the sandbox: %s. To send one, name it by itself.", ", ".join(named))
+        named = ", ".join(f"{name!r} ({why})" for name, why in held_back.items())
+        logger.warning("Not sent to the sandbox: %s. To send one, name it by itself.", named)
+        tell_of_held_back(briefing, held_back)
+
+
+def tell_of_held_back(briefing: Briefing, held_back: dict[str, str]) -> None:
+    if named := [f"{name!r} ({why})" for name, why in held_back.items()]:
         rest = f" and {len(named) - _MOST_NAMES} more" if named[_MOST_NAMES:] else ""
         briefing.add(f"Left out of your files on purpose: {', '.join(named[:_MOST_NAMES])}{rest}.")
 

@@ -5,7 +5,7 @@ import weakref
 from pathlib import Path
 
 from ..connection import Connection
-from ..lifecycle import Ended
+from ..lifecycle import Ended, SnapshotManager
 from ..log import logger
 from ..options import Options
 from ..tracing import outcome_of
@@ -13,8 +13,9 @@ from ..transfer.inputs import Inputs, are_trivial
 from ..transfer.packages import Packages
 from . import user_setup
 from .briefing import Briefing
-from .files import SessionFiles
+from .files import SessionFiles, tell_of_held_back
 from .nesting import SessionTree
+from .prepared_disk import Contents, save
 from .recovery import Recovery
 from .runner import StepRunner
 from .step import Result, Step, StepFailed, WorkerDied
@@ -38,17 +39,24 @@ class Repl:
         self._finalizer = weakref.finalize(self, connection.end, Ended("It was garbage-collected."))
         self._finalizer.atexit = False  # at exit, the loop's own handler also waits for the deletion
 
-    def start(self, options: Options, quota_wait: float) -> None:
+    def start(self, options: Options, quota_wait: float, prepared: Contents | None) -> None:
         connection = self.connection
         connection.start(self._runner.dispatcher, quota_wait)
         with connection.kept_alive():
             try:
-                self._packages.install_requested(connection.start_deadline)
-                self._files.send(options.files, connection.start_deadline)
+                if prepared:
+                    self._packages.carry_on_from(prepared.packages)
+                    tell_of_held_back(self.briefing, prepared.held_back)
+                else:
+                    self._packages.install_requested(connection.start_deadline)
+                    self._files.send(options.files, connection.start_deadline)
             except (OSError, ImportError, ValueError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
             if options.setup:
                 self._recovery.remember(user_setup.run(self._run, options, connection.start_deadline))
+
+    def save_disk(self, snapshot: SnapshotManager) -> Contents:
+        return save(self.connection, self._packages, self._files.held_back, snapshot)
 
     def execute(self, step: Step, options: Options) -> Result:
         self._introduction += step.introduction

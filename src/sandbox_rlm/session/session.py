@@ -1,6 +1,7 @@
 """One interpreter's sandbox: its start, its steps, its files and its end. Failures that end it are `Ended`."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import threading
@@ -10,13 +11,14 @@ from collections.abc import Iterator
 from .. import backends
 from ..backends.base import Spec
 from ..connection import Connection
-from ..lifecycle import SESSION_TAG, Ended, Expired, SandboxManager
+from ..lifecycle import SESSION_TAG, Ended, Expired, SandboxManager, SnapshotManager
 from ..log import logger
 from ..options import Options
 from ..protocol.lines import ProtocolError
 from ..protocol.states.session import Event, SessionState
 from ..transfer import files, outputs
 from .nesting import SessionTree
+from .prepared_disk import Contents, PreparedDisk
 from .repl import Repl
 from .step import Result, Step, StopRequest
 
@@ -28,6 +30,7 @@ class Session:
         self.id = uuid.uuid4().hex
         self.options = options
         self.backend_name: str | None = None
+        self.disk: PreparedDisk | None = None  # to start from
         self._pid = os.getpid()
         self._tree = SessionTree()
         self._start_lock = threading.Lock()  # held for a whole start
@@ -118,6 +121,10 @@ class Session:
             with lease:
                 self._repl.end_turn()
 
+    def save_disk(self, snapshot: SnapshotManager) -> Contents:
+        with self._in_use() as repl:
+            return repl.save_disk(snapshot)
+
     def write_file(self, path: str, data: bytes) -> None:
         with self._in_use() as repl:
             files.send({path: data}, repl.connection, repl.connection.deadline())
@@ -160,19 +167,23 @@ class Session:
         try:
             backend = backends.resolve(options.backend)
             backends.check_fit(backend, options.template, options.network)
-            files.check_sources(options.files)
+            prepared = self.disk.contents if self.disk and self.disk.admits(self) else None
+            if not prepared:
+                files.check_sources(options.files)
             output_directory = outputs.directory_for(options.output_dir, self.id)
         except (ValueError, OSError) as error:
             raise Ended(str(error)) from None
         self.backend_name = backend.name
         lease = options.sandbox_timeout
         spec = Spec(options.template, options.network, options.env, math.ceil(lease), {SESSION_TAG: self.id})
-        connection = Connection(SandboxManager(backend, spec, lease), patience=options.start_timeout)
+        snapshot, directory = (prepared.snapshot, prepared.directory) if prepared else (None, None)
+        manager = SandboxManager(backend, dataclasses.replace(spec, snapshot=snapshot), lease)
+        connection = Connection(manager, options.start_timeout, directory)
         with self._lock:
             self.raise_if_unusable()  # it may have been shut down before there was anything to close
             self._repl = repl = Repl(connection, options, output_directory, self._tree)
         with connection.tracer.span("start"):
-            repl.start(options, self._tree.longest_quota_wait)
+            repl.start(options, self._tree.longest_quota_wait, prepared)
 
     def _has_expired(self) -> bool:
         """It asks the guest, since once a step has been sent there is no telling whether it ran."""

@@ -61,6 +61,22 @@ class Packages:
             self._fixed += map(requirements.as_constraint, wanted)
         self._install(layers or [Layer(None, [], names)], until)
 
+    def install_dspy(self, until: float) -> list[str]:
+        """Ahead of its first import, in a sandbox that will be copied. Gives the names of all its layers."""
+        try:
+            self._install(self._layers_for_dspy("dspy", self._describe(until), until), until)
+        except ImportError as error:
+            logger.warning("The prepared sandboxes will not have DSPy. %s", error)
+        return self._describe(until).layers
+
+    def carry_on_from(self, source: "Packages") -> None:
+        """In place of `install_requested`, for a copy of the source's sandbox."""
+        self._requested, self._fixed = source._requested, list(source._fixed)
+
+    def take_cache_entries(self) -> contextlib.ExitStack:
+        """For the copies, whose constraints may name wheels in the cache."""
+        return self._shipper.in_use.pop_all()
+
     def ensure(self, wanted: Sequence[str], until: float) -> None:
         """Have the guest meet these requirements too. From any thread; raises `ImportError` or `OSError`."""
         if not self._ensured.issuperset(wanted):

@@ -39,7 +39,7 @@ def explain(error: Exception) -> str:
 
 
 class LocalSandbox:
-    is_local = True
+    is_local = runs_host_bytecode = True
     is_nearby = True
     must_shut_sockets = False
     can_reattach = False
