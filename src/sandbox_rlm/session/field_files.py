@@ -95,7 +95,11 @@ class FieldFiles:
 
     def _send_unless_there(self, source: HostPath, must_be_untouched: bool) -> str:
         name, connection = source.path.name or "root", self._connection
-        items = ((each.name, each.status.st_size, each.status.st_ctime_ns) for each in select(source, name))
+        items = (
+            # On Windows, ctime is when the file was made.
+            (each.name, each.status.st_size, each.status.st_mtime_ns, each.status.st_ctime_ns)
+            for each in select(source, name)
+        )
         key = source, hash(tuple(items)), must_be_untouched
         try:
             if key in self._sent:

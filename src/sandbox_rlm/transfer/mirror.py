@@ -3,10 +3,11 @@
 import contextlib
 import errno
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from ..connection import Connection
 from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES, MiB
@@ -21,7 +22,15 @@ Problems = dict[str, str]  # by name in a listing: why, and what to do
 _MAX_FOLDER_DEPTH = 16
 _FILES_PER_REQUEST = 500
 _KINDS = {FOLDER, *WHOLE, *UNFINISHED, *UNUSABLE}
-_BAD_NAME = f"its name is not allowed, or it is more than {_MAX_FOLDER_DEPTH} folders deep. Rename or move it."
+_IS_WINDOWS = os.name == "nt"
+# Windows gives these characters a meaning, drops a last dot or space, and takes these names for devices.
+_is_bad_on_windows = re.compile(
+    r'(?i)[\\:*?"<>|\0-\x1f]|[. ]$|^(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)'
+).search
+_BAD_NAME = (
+    f"its name is not allowed{' on Windows, which the user has' * _IS_WINDOWS}, "
+    f"or it is more than {_MAX_FOLDER_DEPTH} folders deep. Rename or move it."
+)
 _NAME_TAKEN = "on the user's disk that name is taken, as by one that differs only in case or accents"
 TOO_MUCH = f"the limit is {MAX_OUTPUT_BYTES // MiB} MiB and {MAX_OUTPUT_FILES:,} files in all. Remove or shrink it."
 
@@ -46,7 +55,7 @@ def is_safe(name: str) -> bool:
         os.fsencode(name)
     except UnicodeEncodeError:
         return False
-    if os.name == "nt" and ("\\" in name or ":" in name or PureWindowsPath(name).is_reserved()):
+    if _IS_WINDOWS and any(map(_is_bad_on_windows, parts)):
         return False
     return len(parts) <= _MAX_FOLDER_DEPTH + 1 and "\0" not in name and not {"", ".", ".."} & set(parts)
 

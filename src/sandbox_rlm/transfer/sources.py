@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from . import credentials
 
+_JUNCTION = 0xA0000003  # a link to a folder on Windows, which `lstat` calls a folder
+
 
 @dataclass(frozen=True, repr=False)
 class HostPath:
@@ -96,7 +98,7 @@ def _look_at(name: str, path: Path, root: Path, source: HostPath) -> Item:
     status = path.lstat()
     if why := why_held_back(path):
         return Item(name, path, status, held_back=why)
-    if stat.S_ISLNK(status.st_mode):
+    if stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", 0) == _JUNCTION:
         target = Path(os.path.realpath(path))
         # Folders that the link shares with the source were chosen by the user.
         on_the_way = [each for each in (target, *target.parents) if not root.is_relative_to(each)]
