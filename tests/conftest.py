@@ -3,13 +3,14 @@
 import os
 import re
 import signal
+import sys
 from types import SimpleNamespace
 
 import hypothesis
 import pytest
 from dspy.utils import DummyLM
 
-from sandbox_rlm import SandboxInterpreter
+from sandbox_rlm import SandboxInterpreter, backends
 from tests import third_party
 from tests.engines import plugin as engines
 from tests.model_server import model_server
@@ -105,6 +106,8 @@ def interpreters():
 
     def make(*args, **options):
         made.append(SandboxInterpreter(*args, **options))
+        if sys.platform == "win32" and backends.name_of(made[-1].backend) == "local":
+            pytest.skip("the local backend refuses on Windows")
         return made[-1]
 
     yield make

@@ -1,15 +1,19 @@
 """A Windows host. No test here needs a sandbox or a fixture of ours, so the file runs on Windows as it is."""
 
+import asyncio
 import os
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from sandbox_rlm import Directory, SandboxInterpreter
+from sandbox_rlm.lifecycle.loop import LoopThread, Pending
 from sandbox_rlm.transfer import mirror
 from sandbox_rlm.transfer.sources import select
-from tests.support import run_python, terminal
+from tests.support import run_python, soon, terminal
 
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="this is not Windows")
 
@@ -35,6 +39,31 @@ def test_names_that_windows_would_change_or_take_for_a_device_are_refused(monkey
 def test_the_local_backend_refuses_and_points_to_containers():
     with terminal('this is Windows.*backend="docker"'):
         SandboxInterpreter(backend="local").start()
+
+
+@on_windows
+def test_ctrl_c_ends_a_wait():
+    began = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        soon(lambda: signal.raise_signal(signal.SIGINT))
+        Pending().sleep(60)
+    assert time.monotonic() - began < 50
+
+
+@on_windows
+def test_a_sessions_loop_can_start_a_program_under_jupyters_policy():
+    async def run():
+        process = await asyncio.create_subprocess_exec(sys.executable, "-c", "raise SystemExit(7)")
+        outcome.finish(await process.wait())
+
+    outcome, policy = Pending(), asyncio.get_event_loop_policy()
+    asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
+    try:
+        LoopThread(run, lambda: asyncio.sleep(0), outcome.finish).start()
+        outcome.sleep(60)
+    finally:
+        asyncio.set_event_loop_policy(policy)
+    assert outcome.result == 7
 
 
 @on_windows

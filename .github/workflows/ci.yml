@@ -48,7 +48,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install --editable ".[test]"
-      - run: python -m pytest --noconftest tests/backends/test_containers_host.py
+      - run: python -m pytest --noconftest tests/test_windows.py tests/backends/test_containers_host.py
 
   kind:
     runs-on: ubuntu-latest

@@ -1,6 +1,7 @@
 """`files`, `output_dir`, `write_file`, `read_file` and `packages`."""
 
 import random
+import sys
 import zipfile
 from unittest.mock import ANY
 
@@ -13,7 +14,7 @@ AWKWARD = {
     "b/x.txt": b"\xff\xfes\x00e\x00",
     "empty": b"",
     ".hidden": b"\xef\xbb\xbf",
-    'it\'s a "name" $(x) é\n.csv': bytes(range(256)),
+    "it's a name $(x) é.csv" if sys.platform == "win32" else 'it\'s a "name" $(x) é\n.csv': bytes(range(256)),
     "-rf/" + "long" * 50: b"x",
 }
 READ_TREE = """

@@ -1,6 +1,7 @@
 """Deadlines and interrupts."""
 
 import signal
+import sys
 import threading
 
 import pytest
@@ -93,8 +94,13 @@ def test_ctrl_c_or_another_signals_exception_stops_the_step_and_keeps_its_work(m
     def handler(*_):
         raise raised
 
-    main = threading.main_thread().ident
-    box = make({"press": lambda: signal.pthread_kill(main, signal.SIGINT)}, output_dir=tmp_path)
+    def press():
+        if sys.platform == "win32":  # where Ctrl-C comes on a thread of its own
+            signal.raise_signal(signal.SIGINT)
+        else:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    box = make({"press": press}, output_dir=tmp_path)
     previous = signal.signal(signal.SIGINT, handler)
     try:
         with pytest.raises(raised):

@@ -22,6 +22,13 @@ import anyio
 
 T = TypeVar("T")
 
+if sys.platform == "win32":
+    _new_loop = asyncio.ProactorEventLoop  # Jupyter's default there cannot start a subprocess
+    _LONGEST_WAIT = 0.1  # Ctrl-C does not end a wait there
+else:
+    _new_loop = asyncio.new_event_loop
+    _LONGEST_WAIT = threading.TIMEOUT_MAX
+
 _EXIT_PATIENCE = 30
 _running: set["LoopThread"] = set()
 _exiting = False
@@ -51,8 +58,13 @@ class Pending(Generic[T]):
         self._wake.put(None)
 
     def sleep(self, timeout: float) -> None:
-        with contextlib.suppress(Empty):
-            self._wake.get(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX))
+        until = time.monotonic() + timeout
+        while True:
+            try:
+                return self._wake.get(timeout=min(max(until - time.monotonic(), 0), _LONGEST_WAIT))
+            except Empty:
+                if time.monotonic() >= until:
+                    return
 
 
 class LoopThread:
@@ -118,7 +130,7 @@ class LoopThread:
                     "Each sandbox needs a thread for its event loop, but gevent or eventlet has replaced threads. "
                     "Run one sandbox at a time, or call monkey.patch_all(thread=False)."
                 )
-            with contextlib.closing(asyncio.new_event_loop()) as self._loop:
+            with contextlib.closing(_new_loop()) as self._loop:
                 self._loop.run_until_complete(self._live())
                 self._loop.run_until_complete(self._loop.shutdown_asyncgens())
         except Exception as error:
