@@ -11,10 +11,11 @@ import pandas as pd
 import pydantic
 import pytest
 from dspy.adapters.utils import serialize_for_json
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_rlm import values as host_values
+from sandbox_rlm.protocol import batches
 from sandbox_rlm.protocol.lines import ProtocolError
 from sandbox_rlm.protocol.refusal import TooDeep, TooLarge, Unsendable
 from sandbox_rlm.protocol.values import TAG, dumps, loads
@@ -53,6 +54,22 @@ def test_values_round_trip_exactly(write, value):
     encoded = write(value, "x")
     assert b"\n" not in encoded and b"\t" not in encoded
     assert exactly(loads(encoded.decode())) == exactly(value)
+
+
+@settings(max_examples=80)
+@given(values)
+def test_a_value_among_many_records_round_trips(value):
+    rows = [{"id": n, "tags": ["a"]} for n in range(600)]
+    rows[300]["tags"].append(value)
+    assert exactly(crossed(rows)[300]) == exactly(rows[300])
+
+
+def test_a_large_value_is_whole_after_its_batches():
+    rows = [{"id": n, "tags": ["a"]} for n in range(5000)]
+    parts = ("€😀" * 70_000, "\ud800" * 5000, bytes(5000), bytearray(5000), 7**9000, set(range(5000)), UNCHANGED)
+    whole = {"rows": [1, rows, 2, rows], "keyed": {1: parts}, "named": {str(n): n for n in range(5000)}}
+    chunks = batches.Writer(whole, 2**22, host_values.simplify, host_values.write_json).chunks()
+    assert exactly(batches.Reader(io.BytesIO(b"".join(chunks)), expect=int).read()) == exactly(whole)
 
 
 @given(st.datetimes(timezones=zones) | st.times(timezones=zones))
