@@ -15,6 +15,7 @@ from dspy_monty_interpreter import MontyInterpreter
 
 from examples.samples import generate_logs
 from sandbox_rlm import SandboxInterpreter
+from tests.benchmarks.calls import whole_calls
 from tests.benchmarks.containers import docker
 from tests.benchmarks.memory import memory
 from tests.standins import StandIn
@@ -206,7 +207,7 @@ def scale():
 
 
 if __name__ == "__main__":
-    parts = {"local": local, "scale": scale, "memory": memory, "clouds": clouds, "docker": docker}
+    parts = {"local": local, "scale": scale, "memory": memory, "clouds": clouds, "docker": docker, "calls": whole_calls}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
