@@ -80,6 +80,9 @@ os.symlink(far, 'outputs/folder'); os.symlink(far + '/x', 'outputs/file'); open(
         repl("os.remove(path)")
     (host / "Draft").write_text("theirs")  # as a disk that ignores case would find it
     assert "differs only in case" in error_of(repl, "open('outputs/Draft', 'w').close(); SUBMIT(1)")
+    (host / "Notes").mkdir()
+    assert "differs only in case" in error_of(repl, "os.makedirs('outputs/Notes/a/b'); SUBMIT(1)")
+    (host / "Notes").rmdir()  # nothing was put in the other folder
     assert "has to be a folder" in error_of(repl, "shutil.rmtree('outputs'); open('outputs', 'w').close(); SUBMIT(1)")
     assert repl("os.remove('outputs'); SUBMIT(1)").output == {"answer": 1}
     assert [path.name for path in host.iterdir()] == ["Draft"]

@@ -105,9 +105,10 @@ class Mirror:
         spans: list[Span] = [(path, 0, min(batch[name].size, PIECE)) for name, path in paths.items()]
         starts = dict(zip(paths, read_spans(spans, self._connection, until) if spans else [], strict=True))
         for name, entry in batch.items():
-            target = self.target / name
+            target, folder = self.target / name, name.rpartition("/")[0]
+            folder_is_taken = folder in sources and folder not in self._saved
             # Only the disk knows which names it takes to be the same.
-            if name not in self._saved and os.path.lexists(target):
+            if folder_is_taken or (name not in self._saved and os.path.lexists(target)):
                 raise OSError(errno.EEXIST, _NAME_TAKEN)
             self._saved.setdefault(name, Entry(entry.kind, size=-1))
             target.parent.mkdir(parents=True, exist_ok=True)
