@@ -65,9 +65,10 @@ def caller(code: str, variables: Mapping[str, Any]) -> Caller | None:
 @dataclass(frozen=True)
 class RlmCall:
     inputs: dict[str, Any]  # those that it will pass at every step
-    outputs: dict[str, Any]  # each field's annotation
-    variables: list[Any]  # how its prompt will describe the inputs; the list is this one call's own
     all_inputs: Mapping[str, Any]  # with those that it sends once
+    input_types: dict[str, Any]
+    output_types: dict[str, Any]
+    variables: list[Any]  # how its prompt will describe the inputs; the list is this one call's own
 
 
 def starting_rlm() -> RlmCall | None:
@@ -76,17 +77,25 @@ def starting_rlm() -> RlmCall | None:
         if (_module_of(frame), frame.f_code.co_name) == _RLM_START and frame.f_back:
             forward = frame.f_back.f_locals
             is_sent_once = getattr(sys.modules[_RLM_START[0]], "_crosses_wire", _is_serializable)
-            inputs = {name: value for name, value in forward.get("input_args", {}).items() if not is_sent_once(value)}
+            all_inputs = forward.get("input_args", {})
             return RlmCall(
-                inputs, output_annotations(forward), forward.get("variables", []), forward.get("input_args", {})
+                inputs={name: value for name, value in all_inputs.items() if not is_sent_once(value)},
+                all_inputs=all_inputs,
+                input_types=_annotations(forward, "input_fields"),
+                output_types=output_annotations(forward),
+                variables=forward.get("variables", []),
             )
     return None
 
 
 def output_annotations(forward_locals: Mapping[str, Any]) -> dict[str, Any]:
+    return _annotations(forward_locals, "output_fields")
+
+
+def _annotations(forward_locals: Mapping[str, Any], fields: str) -> dict[str, Any]:
     module = forward_locals.get("self")
     signature = getattr(getattr(module, "_flex", module), "signature", None)
-    return {name: field.annotation for name, field in getattr(signature, "output_fields", {}).items()}
+    return {name: field.annotation for name, field in getattr(signature, fields, {}).items()}
 
 
 def _is_serializable(value: object) -> bool:
@@ -179,18 +188,16 @@ def keep_value_rules(tools: Mapping[str, Tool]) -> None:
     wire.decode = functools.partial(rules.decode, wire.decode)
 
 
-def await_sub_agents_tools(tools: Mapping[str, Tool], run: Callable[[Tool, list[Any], dict[str, Any]], Any]) -> None:
-    """For a sub-agent or a nested RLM, DSPy refuses an async tool or runs it on a new loop. Have `run` wait for it.
+def run_bridged_tools_with(tools: Mapping[str, Tool], run: Callable[[Tool, list[Any], dict[str, Any]], Any]) -> None:
+    """Once the guest has imported dspy, DSPy calls tools itself, and refuses an async one or runs it on a new loop.
 
-    As with the encoder, the changes go on an object that DSPy made for this one call.
+    Have `run` call them. As with the encoder, the changes go on an object that DSPy made for this one call.
     """
 
     def plain(tool: Tool) -> Tool:
         if isinstance(tool, dspy.Tool):
             copy: Tool = tool.model_copy(update={"func": plain(tool.func)})
             return copy
-        if not (inspect.iscoroutinefunction(tool) or inspect.iscoroutinefunction(type(tool).__call__)):
-            return tool
         return functools.wraps(tool)(lambda *args, **kwargs: run(tool, list(args), kwargs))
 
     bridge: Any = _bridge_session(tools) or getattr(tools.get("__dspy_call__"), "__self__", None)  # or DSPy 3.4's

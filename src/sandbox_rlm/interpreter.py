@@ -167,13 +167,13 @@ class SandboxInterpreter(Configurable):
             self.start()
 
     def _prepare(self, call: dspy_internals.RlmCall) -> None:
+        call_start.check_file_inputs(call)
         stop = StopRequest()
         try:
             if self._session.claim(stop):
                 step = self._check("", call.inputs, stop)
                 self._session.prepare_call(step, call_start.packages_for_outputs(call))
-                introduction.mend_type_names(call)
-                call_start.mend_previews(call)
+                call_start.describe_inputs(call)
         finally:
             self._session.release(stop)
 
@@ -192,7 +192,7 @@ class SandboxInterpreter(Configurable):
             raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
         dspy_internals.keep_value_rules(tools)
         dspy_internals.take_python_values(tools)
-        dspy_internals.await_sub_agents_tools(tools, run_tool)
+        dspy_internals.run_bridged_tools_with(tools, run_tool)
         fields, caller = _field_names(self.output_fields), dspy_internals.caller(code, variables)
         text_fields = [field["name"] for field in self.output_fields or () if field.get("type") == "str"]
         turn = self._turn.number if self._turn else 0

@@ -115,12 +115,29 @@ def test_a_file_is_sent_once_unless_a_tool_has_another_version(interpreters, hos
 
 
 def test_a_later_turn_sees_a_changed_input_and_leaves_an_earlier_answer_alone(host):
-    step = "open('outputs/r', 'wb').write(doc.read_bytes()); SUBMIT('outputs/r')"
+    step = "doc.rename('outputs/r'); SUBMIT('outputs/r')"
     with SandboxInterpreter.factory(output_dir=host.parent / "out").session() as chat:
         first = run_rlm(Convert, chat, step, doc=File(host / "doc.bin"))
         (host / "doc.bin").write_text("edited")
         second = run_rlm(Convert, chat, step, doc=File(host / "doc.bin"))
-    assert (first.report.path.read_bytes(), second.report.path.read_bytes()) == (DATA, b"edited")
+        third = run_rlm(Convert, chat, step, doc=File(host / "doc.bin"))  # its copy was moved away
+        with pytest.raises(pydantic.ValidationError, match="no sandbox is running"):
+            Case(title="", pages=["outputs"])
+    assert [each.report.path.read_bytes() for each in (first, second, third)] == [DATA, b"edited", b"edited"]
+
+
+@needs_dspy_35
+def test_a_tool_can_return_the_file_of_its_own_rlm_and_a_nested_rlm_refuses_one(host):
+    factory = SandboxInterpreter.factory()
+
+    def double(page: File) -> File:
+        return run_rlm(Convert, factory, "doc.write_bytes(doc.read_bytes() * 2); SUBMIT(doc)", doc=page).report
+
+    step = "print(len(double(doc).read_bytes()))"
+    steps = step, f"import dspy; {step}", "dspy.RLM('pages -> answer')(pages=[doc])", "SUBMIT(doc)"
+    result = run_rlm(Convert, factory, *steps, tools=[double], doc=File(host / "doc.bin"))
+    said = [step["output"] for step in result.trajectory]
+    assert said[:2] == ["10", "10"] and "Pass the contents" in said[2]
 
 
 def test_text_is_never_a_path_on_the_host(host):
@@ -129,6 +146,8 @@ def test_text_is_never_a_path_on_the_host(host):
         with pytest.raises(pydantic.ValidationError):
             Case(title="", pages=[value])
     rlm = dspy.RLM(Convert, interpreter_factory=SandboxInterpreter.factory(), max_iters=1)
+    with terminal(r"The input doc is only a path.*File\(path\)"):
+        rlm(doc=secret)
     steps = ["open('made.txt', 'w').write('made')"]
     with dspy.context(lm=Scripted(lambda _: {"report": "made.txt"}, doc=steps)):
         assert rlm(doc=File(secret)).report.path.read_text() == "made"

@@ -1,6 +1,7 @@
 """All that the guest knows of DSPy's private names, and why it has to. Each part is idle where its name is missing."""
 
 import functools
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:  # the host imports this module too, and Windows lacks what th
 
 BRIDGE = "dspy.primitives.sandbox_guest"
 PREDICT = "dspy.predict.predict"
+RLM = "dspy.predict.rlm"
 
 
 def reduce_prediction(value: Any) -> Any:
@@ -52,6 +54,28 @@ def keep_sub_agents_to_their_turn(module: Any) -> None:
         return prepare and prepare(agent, *args, **kwargs)
 
     predict.__init__, predict._forward_preprocess = create, check_and_prepare
+
+
+def refuse_files_for_nested_rlms(module: Any) -> None:
+    """A path would arrive as a string, and name nothing in the other sandbox."""
+    validate = getattr(module.RLM, "_validate_inputs", None)
+
+    def validate_with_files(rlm: Any, inputs: dict[str, Any]) -> Any:
+        for name, value in inputs.items():
+            if name != "history" and _has_file(value):
+                raise TypeError(
+                    f"The input {name} has a file or directory, but a nested RLM has a sandbox of its own, without "
+                    "your files. Pass the contents, as with .read_text() or .read_bytes()."
+                )
+        return validate and validate(rlm, inputs)
+
+    module.RLM._validate_inputs = validate_with_files
+
+
+def _has_file(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple, set)):
+        return any(map(_has_file, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, os.PathLike) and os.path.exists(value)
 
 
 def keep_value_rules(bridge: Any, stubs: "Stubs") -> None:

@@ -45,6 +45,7 @@ class Importer:
             "multiprocessing": _start_by_fork,
             "concurrent.futures.thread": origin.follow_pooled_work,
             dspy_internals.PREDICT: dspy_internals.keep_sub_agents_to_their_turn,
+            dspy_internals.RLM: dspy_internals.refuse_files_for_nested_rlms,
             dspy_internals.BRIDGE: lambda bridge: dspy_internals.keep_value_rules(bridge, stubs),
         }
         for name in self._adjustments.keys() & sys.modules.keys():

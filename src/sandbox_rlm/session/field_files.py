@@ -41,6 +41,7 @@ class FieldFiles:
         self._lock = threading.Lock()
         self._step_thread: threading.Thread | None = None
         self._turn = 0
+        self._is_between_turns = False
         self._numbers = itertools.count(1)
         self._inputs: dict[HostPath, str] = {}  # of this call: where the guest has each
         self._sent: dict[object, tuple[str, Listing | None]] = {}  # by the state of the host's files
@@ -59,9 +60,10 @@ class FieldFiles:
     def begin_step(self, turn: int) -> None:
         _current.set(weakref.ref(self))
         self._step_thread = threading.current_thread()
-        self._answers = {}
-        if turn != self._turn:
-            self._turn, self._inputs = turn, {}
+        self._turn, self._is_between_turns, self._answers = turn, False, {}
+
+    def end_turn(self) -> None:
+        self._is_between_turns, self._inputs = True, {}
 
     def has_fetched(self, path: str) -> bool:
         return any(_is_within(path, top) or top == "." for top in list(self._fetched))
@@ -78,7 +80,7 @@ class FieldFiles:
     def fetch(self, text: str, *, is_folder: bool) -> Path:
         """The host's copy of what the guest calls `text`. The guest picks only its last part. Raises `ValueError`."""
         with self._lock:
-            if not self._connection.ended:
+            if not (self._connection.ended or self._is_between_turns):
                 try:
                     self._answers[text, is_folder] = self._fetch(text, is_folder)
                 except ProtocolError as error:
@@ -104,7 +106,8 @@ class FieldFiles:
         try:
             if key in self._sent:
                 path, as_sent = self._sent[key]
-                if as_sent is None or as_sent == mirror.ask_for_listing(connection, path, thorough=False):
+                there = mirror.ask_for_listing(connection, path, thorough=False)
+                if there == as_sent if must_be_untouched else "" in there:  # an earlier turn may have moved it
                     return path
             path = f"sandbox_inputs/{next(self._numbers)}/{name}"
             with connection.kept_alive():

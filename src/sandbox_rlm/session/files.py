@@ -62,12 +62,12 @@ def with_paths_ready(step: Step, result: Any) -> Any:
         # DSPy tries to repair a string as JSON, which makes [1] of "a[1].csv". It leaves other objects alone.
         for name, annotation in dspy_internals.output_annotations(step.caller.locals).items():
             text = dspy_internals.submitted_text(result.output.get(name))
-            if text and _is_path(annotation):
+            if text and is_path(annotation):
                 result.output[name] = PurePosixPath(text)
     elif step.fields is None and isinstance(result, str):
         # Flex reads its result after it has shut the sandbox down, so the files have to be fetched now.
         annotations = dspy_internals.output_annotations(step.caller.locals).values()
-        if any(_is_path(part) for annotation in annotations for part in _parts(annotation, set())):
+        if any(is_path(part) for annotation in annotations for part in _parts(annotation, set())):
             with contextlib.suppress(Exception):  # Flex will meet the same error
                 dspy_internals.read_as_flex_will(step.caller, result)
     return result
@@ -86,7 +86,8 @@ def tell_of_held_back(briefing: Briefing, held_back: dict[str, str]) -> None:
         briefing.add(f"Left out of your files on purpose: {', '.join(named[:_MOST_NAMES])}{rest}.")
 
 
-def _is_path(annotation: Any) -> bool:
+def is_path(annotation: Any) -> bool:
+    """Whether a field of this type takes a `File` or `Directory`, and no string."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     choices = typing.get_args(annotation) if is_union else (annotation,)
     return str not in choices and any(isinstance(each, type) and issubclass(each, HostPath) for each in choices)

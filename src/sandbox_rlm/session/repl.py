@@ -96,6 +96,7 @@ class Repl:
         self._recovery.forget_turn()
         self._runner.describe_tools_again()
         self._inputs.end_turn()
+        self._files.fields.end_turn()
         self.briefing.withdraw(self._introduction)
         self._introduction = ()
 

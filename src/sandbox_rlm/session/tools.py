@@ -42,7 +42,8 @@ def run_tool(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
             raise TypeError(f"The tool takes each of these arguments once, and no others: {', '.join(names)}.")
         args, kwargs = [], dict(zip(names, args, strict=False)) | kwargs
-    return async_tools.run(lambda: signatures.call(tool, args, kwargs))
+    # In a context of its own: if it uses another sandbox, a `File` in its result must still go to this one.
+    return contextvars.copy_context().run(async_tools.run, lambda: signatures.call(tool, args, kwargs))
 
 
 class _Calls:
