@@ -2,6 +2,7 @@
 
 import array
 import os
+import sys
 import tracemalloc
 
 import numpy as np
@@ -81,6 +82,8 @@ def test_too_many_floats_are_refused_without_being_written(interpreters):
 def small(request, standins):
     """A backend with 128 MiB. Locally allocations are refused; on a cloud the kernel kills."""
     if request.param == "local":
+        if sys.platform == "win32":
+            pytest.skip("the local backend refuses on Windows")
         return LocalBackend(memory_mb=128)
     standins["e2b"].set_or_skip(memory_mb=128)
     return "e2b"
