@@ -198,6 +198,9 @@ def run_bridged_tools_with(tools: Mapping[str, Tool], run: Callable[[Tool, list[
         if isinstance(tool, dspy.Tool):
             copy: Tool = tool.model_copy(update={"func": plain(tool.func)})
             return copy
+        is_async = inspect.iscoroutinefunction(tool) or inspect.iscoroutinefunction(type(tool).__call__)
+        if not (is_async or inspect.isroutine(tool)):
+            return tool  # DSPy could not read a callable object's types through a wrapper
         return functools.wraps(tool)(lambda *args, **kwargs: run(tool, list(args), kwargs))
 
     bridge: Any = _bridge_session(tools) or getattr(tools.get("__dspy_call__"), "__self__", None)  # or DSPy 3.4's

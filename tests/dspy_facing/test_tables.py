@@ -22,6 +22,10 @@ class Parts(pydantic.BaseModel):
     tables: list[DataFrame]
 
 
+class Names(pydantic.BaseModel):
+    names: list[str]
+
+
 class Report(dspy.Signature):
     sales: DataFrame = dspy.InputField()
     weights: Any = dspy.InputField()
@@ -60,6 +64,12 @@ def test_tables_go_in_through_tools_and_out(prelude):
     assert all(text in prompt for text in ("10,000 rows", "category", "5,000 missing", "with shape (2,)"))
 
 
+def test_a_frame_does_not_become_its_column_names_inside_a_model():
+    signature = dspy.Signature({"sales": (DataFrame, dspy.InputField()), "found": (Names, dspy.OutputField())})
+    result = run_rlm(signature, LOCAL, "SUBMIT({'names': sales})", "SUBMIT({'names': ['a']})", sales=SALES.head())
+    assert result.found.names == ["a"]
+
+
 def test_a_bare_guest_is_sent_what_tables_need_and_each_table_once(interpreters, standins):
     provider = standins["e2b"]
     box = interpreters({"give": lambda: SALES["sum"]}, backend="e2b")
@@ -71,6 +81,10 @@ def test_a_bare_guest_is_sent_what_tables_need_and_each_table_once(interpreters,
     assert provider.stats()["bytes_in"] - before < 2000
     changed.iloc[-1, 1] = -1
     assert box("sales['sum'].min()", {"sales": changed}) == -1
+
+
+def test_a_bare_guest_is_sent_the_table_libraries_that_setup_imports(interpreters):
+    assert interpreters(backend="e2b", setup="from numpy.linalg import norm")("norm([3, 4])") == 5
 
 
 @pytest.mark.parametrize("text", ['[{"n": 1}, {"n": 2}]', "sales.csv"])

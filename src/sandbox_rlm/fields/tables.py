@@ -7,9 +7,9 @@ import typing
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import pydantic
 from pydantic_core import core_schema
 
+from .. import field_types
 from ..protocol import foreign, plain, values
 
 _MOST_COLUMNS = 60
@@ -85,13 +85,12 @@ def _shortened(text: str) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
-def is_named_in(annotation: Any, seen: frozenset[type] = frozenset()) -> bool:
+def is_named_in(annotation: Any) -> bool:
     """Whether a field of this type is meant to hold a table."""
-    if isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel):
-        inner = [] if annotation in seen else [field.annotation for field in annotation.model_fields.values()]
-        return any(is_named_in(each, seen | {annotation}) for each in inner)
-    is_pandas = getattr(annotation, "__module__", "").partition(".")[0] == "pandas"
-    return annotation is _DataFrame or is_pandas or any(is_named_in(arg, seen) for arg in typing.get_args(annotation))
+    return any(
+        part is _DataFrame or getattr(part, "__module__", "").partition(".")[0] == "pandas"
+        for part in field_types.parts(annotation)
+    )
 
 
 def check_submitted(answer: Mapping[str, Any], annotations: Mapping[str, Any]) -> str | None:
@@ -109,16 +108,11 @@ def check_submitted(answer: Mapping[str, Any], annotations: Mapping[str, Any]) -
 def _is_only_lists(annotation: Any) -> bool:
     """Whether it has a collection, which pydantic would fill from any iterable, and no place for a table as it is."""
 
-    def parts(node: Any) -> Iterator[Any]:
-        yield node
-        for argument in typing.get_args(node):
-            yield from parts(argument)
-
     def is_list(node: Any) -> bool:
         kind = typing.get_origin(node) or node
         return isinstance(kind, type) and issubclass(kind, Collection) and not issubclass(kind, (str, bytes, Mapping))
 
-    return not is_named_in(annotation) and any(map(is_list, parts(annotation)))
+    return not is_named_in(annotation) and any(map(is_list, field_types.parts(annotation)))
 
 
 def _tables_in(value: Any) -> Iterator[Any]:

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dspy import FinalOutput
 
-from .. import dspy_internals
+from .. import dspy_internals, field_types
 from ..connection import Connection
 from ..log import logger
 from ..protocol.messages import Done
@@ -67,7 +67,7 @@ def with_paths_ready(step: Step, result: Any) -> Any:
     elif step.fields is None and isinstance(result, str):
         # Flex reads its result after it has shut the sandbox down, so the files have to be fetched now.
         annotations = dspy_internals.output_annotations(step.caller.locals).values()
-        if any(is_path(part) for annotation in annotations for part in _parts(annotation, set())):
+        if any(is_path(part) for annotation in annotations for part in field_types.parts(annotation)):
             with contextlib.suppress(Exception):  # Flex will meet the same error
                 dspy_internals.read_as_flex_will(step.caller, result)
     return result
@@ -91,16 +91,3 @@ def is_path(annotation: Any) -> bool:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     choices = typing.get_args(annotation) if is_union else (annotation,)
     return str not in choices and any(isinstance(each, type) and issubclass(each, HostPath) for each in choices)
-
-
-def _parts(annotation: Any, seen: set[int]) -> Iterator[Any]:
-    """The annotation, its arguments and the types of its fields, at any depth."""
-    if id(annotation) not in seen:
-        seen.add(id(annotation))
-        yield annotation
-        if fields := getattr(annotation, "__pydantic_fields__", None):
-            inner = [field.annotation for field in fields.values()]
-        else:
-            inner = [*typing.get_args(annotation), *getattr(annotation, "__annotations__", {}).values()]
-        for each in inner:
-            yield from _parts(each, seen)

@@ -50,6 +50,8 @@ class Repl:
                 else:
                     self._packages.install_requested(connection.start_deadline)
                     self._files.send(options.files, connection.start_deadline)
+                if options.setup:
+                    self._packages.ensure(user_setup.table_libraries(options.setup), connection.start_deadline)
             except (OSError, ImportError, ValueError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
             if options.setup:

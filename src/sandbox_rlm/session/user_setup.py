@@ -1,5 +1,6 @@
 """The `setup` option: the user's own source, which runs as part of the start."""
 
+import ast
 import dataclasses
 import time
 from collections.abc import Callable
@@ -8,6 +9,21 @@ from ..dspy_internals import Caller
 from ..lifecycle import Ended
 from ..options import Options
 from .step import Result, Step, StepFailed, WorkerDied
+
+
+def table_libraries(source: str) -> list[str]:
+    """Those that it imports. A table would bring them, but only after the setup has run."""
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError):  # the guest is the judge of that
+        return []
+    modules: list[str] = []
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            modules += [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom) and statement.module:
+            modules.append(statement.module)
+    return sorted({module.partition(".")[0] for module in modules} & {"pandas", "pyarrow", "numpy"})
 
 
 def run(run_step: Callable[[Step, Options], Result], options: Options, until: float) -> Step:
