@@ -9,6 +9,12 @@ import pytest
 from tests.support import PROJECT
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+README_STEP = """
+target = int(targets.read_text().split()[-2])
+missed = sales.groupby("region").sum().query("units < @target")
+open("report.txt", "w").write(f"{missed.index[0]} missed its target")
+SUBMIT(missed=missed, report="report.txt")
+"""
 
 
 def code_in(page):
@@ -19,10 +25,14 @@ def code_in(page):
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs(page, server, monkeypatch, tmp_path):
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "dspy-cache"))
+    if page.name == "README.md":
+        server.steps.append(README_STEP)
     server.steps += ["SUBMIT(answer=str(globals().get('sales', 'an answer')))"] * 2
     script = "\n".join(code_in(page))
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    if page.name == "README.md":
+        assert re.search(r"south +5 south missed its target", done.stdout)
     if ".answer)" in script:
         assert "an answer" in done.stdout or "north      7" in done.stdout
 
