@@ -1,6 +1,7 @@
 """A worker that dies is replaced, and the call goes on."""
 
 import contextlib
+import os
 import re
 import threading
 import time
@@ -8,7 +9,8 @@ import time
 import pytest
 from dspy import CodeExecutionError
 
-from tests.support import error_of, terminal
+from sandbox_rlm.backends import LocalBackend
+from tests.support import error_of, eventually, terminal
 
 DEATHS = {
     "os._exit(7)": "exit status 7",
@@ -35,6 +37,11 @@ cursor, mixed = iter(open('helper.py')), [1, function]
 
 def crash(box, variables=None):
     return error_of(box, "import os; os._exit(1)", variables)
+
+
+def exists(box, path):
+    with contextlib.suppress(FileNotFoundError):
+        return box.read_file(path) is not None
 
 
 def test_each_kind_of_death_is_reported_with_its_output_and_cause(make):
@@ -101,10 +108,62 @@ def test_frames_and_arrays_are_kept(interpreters):
 
 
 def test_an_import_that_kills_the_new_worker_costs_only_the_imports(interpreters):
-    box = interpreters(files={"once.py": b"import os\nos.path.exists('ran') and os._exit(9)\nopen('ran', 'w').close()"})
-    box("import once; paid_for = 42")
+    box = interpreters(files={"job/once.py": b"import os\nos.path.exists('ran') and os._exit(9)\nopen('ran', 'w')"})
+    box("import os, sys; os.chdir('job'); sys.path.append(os.getcwd()); import once; paid_for = 42; del os, sys")
     assert crash(box).endswith("make them again: once.")
+    assert box("paid_for, open('ran').read()") == (42, "")
+
+
+def test_what_a_thread_changed_between_steps_is_saved_by_the_next(interpreters):
+    box = interpreters()
+    box(
+        "import os, threading\nresults = []\nos.mkfifo('go')\n"
+        "threading.Thread(target=lambda: results.append(open('go').read()) or open('done', 'w')).start()\n"
+        "os.system('(sleep 0.1; echo paid > go) &')"
+    )
+    eventually(lambda: exists(box, "done"))
+    box("n = 1")
+    crash(box)
+    assert box("results") == ["paid\n"]
+
+
+def test_what_is_back_at_its_first_value_is_named(interpreters):
+    box = interpreters(setup="def rate(): return 1")
+    box("def rate(): return 2\ngiven += 1", {"given": 1})
+    assert crash(box).endswith("Back at their first values: rate, given.")
+
+
+def test_a_restore_that_did_not_finish_spoils_nothing(interpreters):
+    box = interpreters()
+    inputs = {"text": os.urandom(100_000)}
+    box("paid_for = 42", inputs)
+    # The restore is refused at first, as the input has to be sent again.
+    code = "import gc, os\ninbox = next(o for o in gc.get_objects() if type(o).__name__ == 'Inbox')\n"
+    code += "inbox.discard([name for name in os.listdir(inbox.directory) if 'checkpoint' not in name]); os._exit(1)"
+    assert "as they were after the last finished step" in error_of(box, code, inputs)
     assert box("paid_for") == 42
+
+
+def test_saving_does_not_kill_the_worker_or_hold_up_the_result(interpreters):
+    box = interpreters(execution_timeout=10)
+    box("import sys; sys.setrecursionlimit(10**6); chain = None\nfor n in range(10**5): chain = n, chain")
+    assert box("sys.getrecursionlimit()") == 10**6
+    assert crash(box).endswith("make them again: chain.")
+    # This value's save ends only once the host has had the step's result, and has answered with a file.
+    box(
+        "import collections, os, time\n"
+        "def wait(_):\n    while not os.path.exists('heard'): time.sleep(0.01)\n    return list, ()\n"
+        "Slow = type('Slow', (), {'__module__': 'collections', '__reduce__': wait})\n"
+        "large = ['x' * 3_000_000, 'y' * 100_000, Slow()]"
+    )
+    box.write_file("heard", b"")
+
+
+def test_a_variable_that_was_too_large_while_memory_was_short_is_saved_later(interpreters):
+    box = interpreters(backend=LocalBackend(memory_mb=300))
+    box("paid_for = [b'x' * 8_000_000]; hoard = bytes(200_000_000)")
+    box("hoard = None; len(paid_for)")
+    assert "Lost" not in crash(box)
 
 
 def test_a_death_between_steps_is_reported_by_the_next_before_it_runs_anything(make):

@@ -3,6 +3,7 @@
 Theory of operation. A checkpoint is a file of records. The first holds all variables in one pickle, so that two names
 for one object stay that. Most steps could have changed any object, and start a new file. A step that could only have
 bound the names that it mentions adds a record with just those, and so costs the same however much the sandbox holds.
+A short save comes before the step's result, which leaves no moment without it. A long one goes on after the result.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any, NamedTuple
 
 from ..protocol.limits import MAX_CHECKPOINT, MiB
@@ -31,10 +32,15 @@ class _Header(NamedTuple):
 
     step: int
     names: list[str]  # all that the record speaks for, saved or not
-    plain: list[str]  # those that it tried to save
     deleted: list[str]
     imports: dict[str, tuple[str, str | None]]
     surroundings: tuple[str, list[str]] | None  # the working directory and sys.path
+
+
+class _TooLarge(NamedTuple):
+    id: int
+    length: int
+    budget: float
 
 
 class Checkpoint:
@@ -43,11 +49,13 @@ class Checkpoint:
         self._our_threads = threading.active_count()
         self._file: IO[bytes] | None = None
         self._room_for_additions = 0
-        self._work_of_last_rewrite = 0.0
+        self._work = 0  # bytes pickled in the latest rewrite
+        self._when_slow: Callable[[], None] | None = None
+        self._had_threads = False  # they may have changed anything since the last save
         self._provided: Collection[str] = ()
         self._mentioned: dict[str, object] | None = None
         self._imports: dict[str, Import] = {}
-        self._refused: dict[str, tuple[int, int] | None] = {}  # with the id and length of one that was too large
+        self._refused: dict[str, _TooLarge | None] = {}
 
     def expect_any_change(self) -> None:
         self._mentioned = None
@@ -55,27 +63,23 @@ class Checkpoint:
     def before_step(self, cell: Cell, provided: set[str]) -> None:
         """`provided` are the inputs and tools, which the host will send again."""
         is_contained = (
-            not (cell.imports or cell.awaits)
+            not (cell.imports or cell.awaits or self._had_threads)
             and provided == self._provided
-            and threading.active_count() == self._our_threads
             and effects.leaves_other_variables_alone(cell.names, self._namespace, provided)
         )
         self._provided = provided
         self._mentioned = {name: self._stamp(name) for name in cell.names} if is_contained else None
 
-    @property
-    def is_quick(self) -> bool:
-        """Whether saving is likely to take no time worth mentioning."""
-        return self._mentioned is not None or self._work_of_last_rewrite < _QUICK
-
-    def save(self, step: int, cell: Cell | None) -> None:
+    def save(self, step: int, cell: Cell | None, when_slow: Callable[[], None]) -> None:
         """If this fails, as on a full disk, the last checkpoint stands, and `restore` says how old it is."""
+        self._had_threads, self._when_slow = threading.active_count() > self._our_threads, when_slow
         try:
             self._imports.update(effects.imported_names(cell.imports if cell else ()))
             if not self._add_record(step):
                 self._rewrite(step)
         except Exception:
             self._close()
+        self._when_slow = None
 
     def forget_all_but_the_last(self) -> None:
         """Only once the host is sure to hear that the step finished."""
@@ -86,14 +90,14 @@ class Checkpoint:
 
     def restore(self, step: int, with_imports: bool) -> dict[str, Any]:
         """Bring back the variables as they were after `step`, and say how that went."""
-        names: dict[str, bool] = {}  # whether each is plain
+        names: dict[str, None] = {}  # in order
         values: dict[str, Any] = {}
         as_of = 0
         for header, saved in self._records(step, with_imports):
             for name in (*header.names, *header.deleted):
                 names.pop(name, None)
                 values.pop(name, None)
-            names |= dict.fromkeys(header.names, False) | dict.fromkeys(header.plain, True)
+            names |= dict.fromkeys(header.names)
             values |= saved
             as_of = header.step
         self._namespace.update({name: value for name, value in values.items() if name not in self._provided})
@@ -101,7 +105,7 @@ class Checkpoint:
         return {
             "as_of": as_of,
             "lost": [name for name in missing if name not in self._namespace],
-            "reset": [name for name in missing if names[name] and self._is_variable(name) and name in self._namespace],
+            "reset": [name for name in missing if self._is_variable(name) and name in self._namespace],
         }
 
     # Saving.
@@ -113,7 +117,7 @@ class Checkpoint:
         variables = {name: self._namespace.get(name, _MISSING) for name in changed if self._is_variable(name)}
         deleted = [name for name, value in variables.items() if value is _MISSING]
         plain = {name: value for name, value in variables.items() if name not in deleted and _is_plain(value)}
-        header = _Header(step, [name for name in variables if name not in deleted], list(plain), deleted, {}, None)
+        header = _Header(step, [name for name in variables if name not in deleted], deleted, {}, None)
         parts: list[bytes] = []
         try:
             for part in (tuple(header), plain):
@@ -126,6 +130,8 @@ class Checkpoint:
         return True
 
     def _rewrite(self, step: int) -> None:
+        self._count_work(b"")  # the last rewrite is a good guess at this one
+        self._work = 0
         self._close()
         self._mentioned = None
         variables = {name: value for name, value in self._namespace.copy().items() if self._is_variable(name)}
@@ -133,7 +139,7 @@ class Checkpoint:
         plain = {name: value for name, value in variables.items() if name not in imports and _is_plain(value)}
         imports |= {name: found for name, found in self._imports.items() if "." in name and found.value()}
         as_tuples = {name: (found.module, found.attribute) for name, found in imports.items()}
-        header = _Header(step, list(variables), list(plain), [], as_tuples, _surroundings())
+        header = _Header(step, list(variables), [], as_tuples, _surroundings())
         os.makedirs(self._directory, exist_ok=True)
         self._path, unfinished = f"{self._directory}/{_PREFIX}{step}", f"{self._directory}/unfinished-checkpoint"
         self._file = open(unfinished, "wb")  # noqa: SIM115
@@ -159,23 +165,31 @@ class Checkpoint:
         }
         start = file.tell()
         try:
-            self._work_of_last_rewrite = plain_pickle.dump(values, file.write, budget)
+            plain_pickle.dump(values, lambda data: file.write(self._count_work(data)), budget)
         except Exception:
             sizes = {name: size for name in values if (size := self._size_alone(name, values[name], budget))}
             chosen = {name: values[name] for name in _smallest_that_fit(sizes, budget)}
             file.truncate(file.seek(start))
-            self._work_of_last_rewrite = sum(sizes.values())
             plain_pickle.dump(chosen, file.write, 2 * budget)
 
+    def _count_work(self, data: bytes) -> bytes:
+        self._work += len(data)
+        if self._work > _QUICK and self._when_slow:
+            self._when_slow()
+        return data
+
     def _size_alone(self, name: str, value: Any, budget: float) -> int | None:
-        """None for a value that cannot be saved. One that was too large and has not shrunk is not walked again."""
-        known, length = self._refused.pop(name, None), _length(value)
+        """None for a value that cannot be saved. One that was too large waits until it shrinks or has more room."""
+        known, length = self._refused.get(name), _length(value)
+        if known and known.id == id(value) and 0 < known.length <= length and budget < 1.25 * known.budget:
+            return None
+        self._refused.pop(name, None)
         try:
-            if length > budget or (known and known[0] == id(value) and 0 < known[1] <= length):
+            if length > budget:
                 raise plain_pickle.TooLarge
-            return plain_pickle.dump(value, len, budget)
+            return plain_pickle.dump(value, self._count_work, budget)
         except plain_pickle.TooLarge:
-            self._refused[name] = id(value), length
+            self._refused[name] = _TooLarge(id(value), length, budget)
         except Exception:
             self._refused[name] = None
         return None
@@ -215,6 +229,7 @@ class Checkpoint:
             files = self._files()
             with open(files[max(first for first in files if first <= step)], "rb") as file:
                 while (header := _Header(*plain_pickle.load(file))).step <= step:
+                    _return_to(header.surroundings)
                     imported = self._import_again(header) if with_imports else {}
                     try:
                         yield header, imported | plain_pickle.load(file)
@@ -223,10 +238,6 @@ class Checkpoint:
                         return
 
     def _import_again(self, header: _Header) -> dict[str, Any]:
-        if header.surroundings:
-            directory, sys.path[:] = header.surroundings
-            with contextlib.suppress(OSError):
-                os.chdir(directory)
         imported = {}
         for name, (module, attribute) in header.imports.items():
             with contextlib.suppress(Exception, SystemExit):
@@ -258,3 +269,10 @@ def _surroundings() -> tuple[str, list[str]]:
     except OSError:  # code has deleted it
         directory = "."
     return directory, [str(entry) for entry in sys.path]
+
+
+def _return_to(surroundings: tuple[str, list[str]] | None) -> None:
+    if surroundings:
+        directory, sys.path[:] = surroundings
+        with contextlib.suppress(OSError):
+            os.chdir(directory)

@@ -1,6 +1,7 @@
 """Pickles plain values, up to a size. Such a pickle is only ever loaded by the next worker of the same sandbox."""
 
 import _pickle  # the `pickle` module would add a few milliseconds to every start
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ _PLAIN = frozenset({
     "builtins", "array", "collections", "copyreg", "datetime", "decimal", "fractions", "pathlib", "re", "uuid",
     "zoneinfo", "dateutil", "numpy", "pandas", "pyarrow", "pytz", "dspy",
 })  # fmt: skip
+_DEEPEST = 5000
 
 
 class TooLarge(Exception):
@@ -24,8 +26,12 @@ def looks_plain(value: object) -> bool:
 
 def dump(value: object, write: Callable[[Any], object], limit: float) -> int:
     """Gives the size. Raises `TooLarge` soon after `limit`, and some other exception for a part that is not plain."""
-    sink = _Sink(write, limit)
-    _Pickler(sink, 5).dump(value)
+    sink, depth = _Sink(write, limit), sys.getrecursionlimit()
+    try:
+        sys.setrecursionlimit(min(depth, _DEEPEST))  # model code raises it, and a long chain would overflow the C stack
+        _Pickler(sink, 5).dump(value)
+    finally:
+        sys.setrecursionlimit(depth)
     return sink.size
 
 

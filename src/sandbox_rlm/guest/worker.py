@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -87,14 +88,12 @@ class Worker:
         altered, changed_in_place = self._inputs.review()
         if changed_in_place:
             self._checkpoint.expect_any_change()  # a variable may hold a part of that input
-        # A long save goes on while the model thinks. A short one comes first, which leaves no moment without it.
-        saves_first = self._checkpoint.is_quick
-        if step.checkpoint and saves_first:
-            self._checkpoint.save(step.step, cell)
         done = Done(step.step, outcome, _clipped(text), outputs, self._importer.take_uncompiled())
-        self._link.send(done._replace(altered_inputs=altered, lacking_inputs=self._inputs.lacking), body)
-        if step.checkpoint and not saves_first:
-            self._checkpoint.save(step.step, cell)
+        done = done._replace(altered_inputs=altered, lacking_inputs=self._inputs.lacking)
+        send_once = functools.cache(lambda: self._link.send(done, body))
+        if step.checkpoint:
+            self._checkpoint.save(step.step, cell, when_slow=send_once)
+        send_once()
 
     def _run(self, step: Execute, body: bytes) -> tuple[Cell | None, Outcome]:
         self._checkpoint.expect_any_change()

@@ -42,6 +42,7 @@ class Recovery:
         """`step` is the one that met the death. Gives the report for the model."""
         # Inputs that the worker never got as far as using may be what killed it.
         variables = {**self._runner.last_variables, **(step.variables if death.was_running else {})}
+        altered = list(self._runner.last_altered)
         worker, restore = death.next_worker, Restore(death.last_checkpoint, with_imports=True)
         while True:
             restoring = Step("", variables, step.fields, step.tools, step.invoke, turn=step.turn, restore=restore)
@@ -54,7 +55,7 @@ class Recovery:
                     restore = restore._replace(with_imports=False)
             else:
                 self.worker = worker
-                return _report(death, finished, between_turns=step.opens_a_later_turn)
+                return _report(death, finished, altered, between_turns=step.opens_a_later_turn)
 
     def _set_up(self, worker: int, options: Options) -> None:
         self._inputs.forget_worker()
@@ -65,7 +66,7 @@ class Recovery:
                 self._briefing.add(f"Some set-up code failed in the new process:\n{done.text[-2000:]}")
 
 
-def _report(death: WorkerDied, restoring: Finished, between_turns: bool) -> str:
+def _report(death: WorkerDied, restoring: Finished, altered: list[str], between_turns: bool) -> str:
     if between_turns:
         cause = f"The Python process died before this turn ({death.how})."
     elif death.was_running:
@@ -73,10 +74,10 @@ def _report(death: WorkerDied, restoring: Finished, between_turns: bool) -> str:
     else:
         cause = f"The Python process died before this step ({death.how}), so none of this step's code ran."
     sentences = [death.stop_reason, cause, "A new one has the same files, inputs and tools."]
-    return " ".join(filter(None, [*sentences, *_about_variables(restoring, death.last_checkpoint)]))
+    return " ".join(filter(None, [*sentences, *_about_variables(restoring, altered, death.last_checkpoint)]))
 
 
-def _about_variables(restoring: Finished, last_finished: int) -> list[str]:
+def _about_variables(restoring: Finished, altered_inputs: list[str], last_finished: int) -> list[str]:
     if restoring.done.outcome != "value":
         return ["All variables and imports were lost."]
     try:
@@ -91,8 +92,8 @@ def _about_variables(restoring: Finished, last_finished: int) -> list[str]:
         return ["All variables and imports were lost."]
     if restored.lost:
         sentences.append(f"Lost, so make them again: {_listed(restored.lost)}.")
-    if restored.reset:
-        sentences.append(f"Back at their first values: {_listed(restored.reset)}.")
+    if reset := restored.reset + altered_inputs:
+        sentences.append(f"Back at their first values: {_listed(reset)}.")
     return sentences
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .. import dspy_internals
@@ -38,6 +39,7 @@ class StepRunner:
         self._live_output = LiveOutput()
         self.dispatcher = Dispatcher(connection, tools, self._live_output)
         self.last_variables: dict[str, object] = {}
+        self.last_altered: Sequence[str] = ()  # those of them that the step changed
         self._numbers = itertools.count(1)
         self._described_tools: object = {}
 
@@ -87,7 +89,7 @@ class StepRunner:
             inputs=inputs.versions,
             stream=options.on_output is not None,
             keeps_outputs=self._files.outputs.directory is not None,
-            checkpoint=not step.is_repeated,
+            checkpoint=not (step.is_repeated or step.restore),  # these may have brought back only a part
             restore=step.restore.as_of if step.restore else None,
             restore_imports=step.restore.with_imports if step.restore else False,
             turn=step.turn,
@@ -125,7 +127,7 @@ class StepRunner:
         done, body = ending
         self._inputs.settle(inputs, done)
         if done.outcome != "not run":
-            self.last_variables = dict(dispatch.step.variables)
+            self.last_variables, self.last_altered = dict(dispatch.step.variables), done.altered_inputs
             self._described_tools = dispatch.step.tools
         if done.interrupted:
             self._tools.close_nested_sandboxes()
