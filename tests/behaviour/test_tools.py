@@ -148,3 +148,8 @@ def test_dspy_callbacks_see_each_operation_once(make):
     box("1")
     box.shutdown()
     eventually(lambda: events == ["startup", "tool_call", "execute", "execute", "shutdown"])
+
+
+def test_a_tools_huge_error_is_recoverable(interpreters):
+    box = interpreters({"parse": lambda: {}["\0" * 14_000_000]})
+    assert "KeyError" in box("try: parse()\nexcept KeyError as error: name = type(error).__name__\nname")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import values
+from .limits import MAX_PRINTED
 from .lines import ProtocolError
 from .refusal import Unsendable
 
@@ -16,7 +17,7 @@ def dumps(error: Exception, redact: Callable[[str], str]) -> bytes:
     base = next(kind for kind in kinds if getattr(builtins, kind.__name__, None) is kind)
     name = "TypeError" if isinstance(error, Unsendable) else type(error).__name__
     message = str(traceback.TracebackException(base, error, None, compact=True))  # which survives a broken __str__
-    described = {"name": name, "base": base.__name__, "message": redact(message), "args": None}
+    described = {"name": name, "base": base.__name__, "message": redact(message)[:MAX_PRINTED], "args": None}
     if type(error) is base:
         with contextlib.suppress(Unsendable):
             exact = values.dumps(described | {"args": error.__reduce__()[1]})

@@ -127,7 +127,7 @@ class StepRunner:
         done, body = ending
         self._inputs.settle(inputs, done)
         if done.outcome != "not run":
-            self.last_variables, self.last_altered = dict(dispatch.step.variables), done.altered_inputs
+            self.last_variables, self.last_altered = dict(dispatch.step.variables), done.altered_inputs or ()
             self._described_tools = dispatch.step.tools
         if done.interrupted:
             self._tools.close_nested_sandboxes()
