@@ -1,6 +1,7 @@
 """factory.prepare(): set-up is paid for once, each call gets a private copy, and nothing is left."""
 
 import copy
+import json
 import pickle
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ import pytest
 
 from sandbox_rlm import SandboxInterpreter, cli
 from sandbox_rlm.backends import resolve
+from sandbox_rlm.backends.base import CanSnapshot
+from sandbox_rlm.lifecycle import our_snapshots
 from sandbox_rlm.transfer.packages import Packages
 from tests.support import PROJECT, error_of, eventually, run_rlm, terminal
 
@@ -41,7 +44,7 @@ def repo(tmp_path):
 
 def leftovers(backend):
     backend = resolve(backend)
-    return backend.list_snapshots() if hasattr(backend, "list_snapshots") else []
+    return [each.id for each in our_snapshots(backend)] if isinstance(backend, CanSnapshot) else []
 
 
 def test_each_call_gets_a_private_copy_that_works_as_any_sandbox(backend, without_dspy, repo, tmp_path):
@@ -124,6 +127,18 @@ def test_a_copy_inherits_only_files_and_a_lost_answer_leaves_nothing(provider, w
     eventually(lambda: not provider.sandboxes())
 
 
+@pytest.mark.engines("docker", "podman", "gvisor")
+def test_a_prepared_container_keeps_its_confinement(engine, without_dspy):
+    options = {"backend": engine.backend(scratch_mb=16), "packages": ["six"], "env": {"TOKEN": "hush-hush"}}
+    with SandboxInterpreter.factory(**options).prepare() as prepared, prepared() as box:
+        assert box.execute("import os, six; os.statvfs(six.__file__).f_flag & os.ST_RDONLY")
+        assert "No space" in error_of(box, "open('large', 'wb').write(bytes(17 * 2**20))")
+        [about] = json.loads(engine.ask("container", "inspect", box.sandbox_id))
+        assert about["HostConfig"]["ReadonlyRootfs"] and not about["Mounts"]
+        assert "hush-hush" not in engine.ask("image", "inspect", about["Image"])
+    assert about["Image"].removeprefix("sha256:") not in engine.ask("images", "--all", "--quiet", "--no-trunc")
+
+
 HOST = """
 import sys
 from sandbox_rlm import SandboxInterpreter
@@ -154,13 +169,13 @@ def test_it_is_deleted_when_the_host_ends_without_closing_it(provider, ending):
     assert ending != "exit" or [each["status"] for each in provider.requests() if each["op"] == "snapshot"] == [201]
 
 
-def test_list_and_reap_find_what_a_killed_host_left(backend_name, standins, capsys):
-    if not hasattr(resolve(backend_name), "take_snapshot"):
+def test_list_and_reap_find_what_a_killed_host_left(backend_name, backend, standins, capsys):
+    if not isinstance(resolve(backend), CanSnapshot):
         pytest.skip("It has no snapshots.")
     with host(backend_name) as process:
         assert process.stdout.readline() == "1\n"
         process.kill()
-    [name] = set(leftovers(backend_name))
+    [name] = leftovers(backend)
     assert cli.main(["list", "--backend", backend_name]) == 0
     assert f"{name}  {name[-32:]}" in capsys.readouterr().out.partition("SNAPSHOT")[2]
     assert cli.main(["reap", "--backend", backend_name, "--older-than", "1h"]) == 0 and leftovers(backend_name)

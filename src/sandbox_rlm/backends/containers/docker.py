@@ -17,7 +17,7 @@ from datetime import datetime
 from typing import ClassVar
 
 from ..base import BackendError, DiskFull, Listing, Sandbox, Spec, Throttled
-from . import scripts
+from . import images, scripts
 from .base import CHECK_THE_IMAGE, NEEDS_PYTHON, SCRATCH, ContainerBackend, ContainerSandbox, check_name
 from .program import Diagnosis, Program
 from .watchdog import Watchdog
@@ -33,6 +33,7 @@ class _ImageMissing(BackendError):
 
 
 _DIAGNOSES: Sequence[Diagnosis] = [
+    *images.DIAGNOSES,
     ("no such image|image not known", _ImageMissing, ""),
     ("executable file.* not found|error finding executable", BackendError, NEEDS_PYTHON),
     ("permission denied while trying to connect", BackendError, "Get access to its socket, or use rootless Podman."),
@@ -58,10 +59,12 @@ class _EngineBackend(ContainerBackend):
 
     async def create(self, spec: Spec) -> Sandbox:
         container = _Container(self, self._program, f"sandbox-rlm-{uuid.uuid4().hex[:16]}", spec)
-        command = ["run", f"--name={container.id}", *self._options(spec), "--", container.image]
+        command = ["run", f"--name={container.id}", *self._options(spec), "--", spec.snapshot or container.image]
         try:
             await container.start(command, spec.lease)
         except _ImageMissing:
+            if spec.snapshot:
+                raise BackendError(f"The image that prepare() made, {spec.snapshot}, has been deleted.") from None
             await _pull(self._program, container.image)
             await container.start(command, spec.lease)
         return container
@@ -97,6 +100,19 @@ class _EngineBackend(ContainerBackend):
 
     def delete(self, sandbox_id: str) -> None:
         self._program.ask_blocking(*self._remove, "--", sandbox_id, harmless=_GONE)
+
+    def take_snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
+        try:
+            return images.make(self._program, sandbox_id, _GUEST_USER, name, read_only, self._own_options, timeout)
+        finally:
+            self.delete(name)
+
+    def list_snapshots(self) -> Sequence[str]:
+        return images.names(self._program)
+
+    def delete_snapshot(self, name: str) -> None:
+        self.delete(name)
+        images.delete(self._program, name)
 
     @property
     def _program(self) -> Program:

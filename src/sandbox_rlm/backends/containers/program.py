@@ -128,10 +128,12 @@ class Program:
             await process.kill()
         return output.decode()
 
-    def ask_blocking(self, *arguments: str, harmless: str | None = None, timeout: float | None = PATIENCE) -> str:
-        """Like `ask`. A failure whose complaint matches `harmless` is none."""
+    def ask_blocking(
+        self, *arguments: str, harmless: str | None = None, timeout: float | None = PATIENCE, **files: Any
+    ) -> str:
+        """Like `ask`. A failure whose complaint matches `harmless` is none. `files` may be stdin and stdout."""
         try:
-            done = subprocess.run(self._command(arguments), timeout=timeout, **_OPTIONS)
+            done = subprocess.run(self._command(arguments), timeout=timeout, **(_OPTIONS | files))
         except subprocess.TimeoutExpired:
             raise self.silence() from None
         except OSError as error:
@@ -139,7 +141,7 @@ class Program:
         complaint = done.stderr.decode(errors="replace")
         if done.returncode and not (harmless and re.search(harmless, complaint, re.IGNORECASE)):
             raise self.error(complaint)
-        return str(done.stdout.decode())
+        return str((done.stdout or b"").decode())
 
     def error(self, complaint: str, otherwise: type[BackendError] = BackendError) -> BackendError:
         lines = [line for line in complaint.splitlines() if not re.match(r"[EW]\d{4} |(Run|See) '.* --help'", line)]
