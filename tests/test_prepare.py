@@ -16,7 +16,7 @@ from sandbox_rlm.backends import resolve
 from sandbox_rlm.backends.base import CanSnapshot
 from sandbox_rlm.lifecycle import our_snapshots
 from sandbox_rlm.transfer.packages import Packages
-from tests.support import PROJECT, error_of, eventually, run_rlm, terminal
+from tests.support import PROJECT, Scripted, error_of, eventually, run_rlm, terminal
 
 LOOK = "import os, six; [open('repo/a.txt').read(), started, hasattr(six, 'marked'), os.path.exists('left')]"
 SPOIL = """
@@ -93,6 +93,10 @@ def test_a_prepared_call_finds_dspy_and_bytecode_and_uploads_nothing(provider, r
             assert box.execute(spec) and box.execute("open('repo/a.txt').read()") == "original"
             assert box.execute("import dspy; dspy.__version__") == dspy.__version__
         assert provider.stats()["bytes_in"] - before < 30_000
+        if hasattr(dspy, "InterpreterPool"):  # DSPy 3.4 has no nested RLMs
+            outer = "open('repo/a.txt', 'w').close(); SUBMIT(dspy.RLM('inner -> answer')(inner=1).answer)"
+            lm = Scripted(inner=["SUBMIT(open('repo/a.txt').read())"])
+            assert run_rlm("outer -> answer", prepared, outer, lm=lm, outer=1).answer == "original"
 
 
 @pytest.mark.once

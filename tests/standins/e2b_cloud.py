@@ -179,7 +179,7 @@ class E2B(Provider):
         require(name in self.snapshots, f"template '{name}' not found", 404)
         is_in_use = any(machine.template == name for machine in self.existing())
         require(not is_in_use, f"cannot delete template '{name}' because there are running sandboxes using it")
-        await self.delete_snapshot(name)
+        self.delete_snapshot(name)
         return web.Response(status=204)
 
     # envd.

@@ -76,7 +76,8 @@ class Provider:
         self.drop_streams()
         self._forget()
         await asyncio.gather(*map(self.delete, list(self.machines.values())))
-        await asyncio.gather(*map(self.delete_snapshot, list(self.snapshots)))
+        for snapshot_id in list(self.snapshots):
+            self.delete_snapshot(snapshot_id)
 
     def sandboxes(self):
         return [machine.describe() for machine in self.machines.values()]
@@ -173,14 +174,14 @@ class Provider:
 
     async def take_snapshot(self, machine, snapshot_id, name):
         require(machine.state == "running", "the sandbox is not running", 409)
-        await self.delete_snapshot(snapshot_id)
+        self.delete_snapshot(snapshot_id)
         snapshot = self.snapshots[snapshot_id] = Snapshot(snapshot_id, name, machine)
         await snapshot.taken
         return snapshot
 
-    async def delete_snapshot(self, snapshot_id):
+    def delete_snapshot(self, snapshot_id):
         if snapshot := self.snapshots.pop(snapshot_id, None):
-            await snapshot.delete()
+            snapshot.delete()
 
     def pause(self, machine):
         machine.pause()

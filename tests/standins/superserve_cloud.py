@@ -187,7 +187,7 @@ class Superserve(Provider):
 
     async def _delete_snapshot(self, request, body):
         require(request.match_info["snapshot"] in self.snapshots, "Snapshot not found", 404)
-        await self.delete_snapshot(request.match_info["snapshot"])
+        self.delete_snapshot(request.match_info["snapshot"])
         return web.Response(status=204)
 
     # The data plane.
