@@ -127,6 +127,13 @@ def test_what_a_thread_changed_between_steps_is_saved_by_the_next(interpreters):
     assert box("results") == ["paid\n"]
 
 
+def test_a_worker_starts_although_the_working_directory_was_deleted(interpreters):
+    box = interpreters()
+    box("import os, shutil; home = os.getcwd(); shutil.rmtree(home)")
+    crash(box)
+    assert box("os.getcwd() == home")
+
+
 def test_what_is_back_at_its_first_value_is_named(interpreters):
     box = interpreters(setup="def rate(): return 1")
     box("def rate(): return 2\ngiven += 1", {"given": 1})

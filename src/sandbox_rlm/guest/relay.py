@@ -65,6 +65,7 @@ class _Step:
 class _Relay:
     def __init__(self, directory: str, listener: "socket | None") -> None:
         self._inbox = Inbox(directory)
+        self._working_directory = os.getcwd()
         self._gauge = memory.Gauge()
         self._printed = Printed()
         self._step: _Step | None = None
@@ -115,6 +116,9 @@ class _Relay:
                 self._pass_to_worker(line)
 
     def _start_worker(self) -> None:
+        with contextlib.suppress(OSError):  # the last one may have deleted or moved it
+            os.makedirs(self._working_directory, exist_ok=True)
+            os.chdir(self._working_directory)
         self._worker = WorkerProcess(self._inbox.directory, self._gauge)
         self._memory = memory.Watch(self._gauge, self._worker.pid)
 
