@@ -20,8 +20,10 @@ from .session.files import is_path
 _CONTAINERS = (dict, list, tuple, set)
 
 
-def check_file_inputs(call: RlmCall) -> None:
-    """DSPy does not check inputs, so the model would be shown the host's path and find nothing there."""
+def check_fields(call: RlmCall) -> None:
+    """Refuse a call that cannot work, before a model call is paid for."""
+    if packages_for_outputs(call):
+        tables.require_pandas()
     for name, value in call.all_inputs.items():
         if isinstance(value, (str, PurePath)) and is_path(call.input_types.get(name)):
             raise dspy.CodeInterpreterError(

@@ -167,7 +167,7 @@ class SandboxInterpreter(Configurable):
             self.start()
 
     def _prepare(self, call: dspy_internals.RlmCall) -> None:
-        call_start.check_file_inputs(call)
+        call_start.check_fields(call)
         stop = StopRequest()
         try:
             if self._session.claim(stop):

@@ -111,8 +111,14 @@ def test_the_host_needs_pandas_only_for_a_table():
                 box("import pandas; pandas.DataFrame({'a': [1]})")
             except dspy.CodeExecutionError as error:
                 print(error, box("1 + 1"))
+        signature = dspy.Signature({'totals': (sandbox_rlm.DataFrame, dspy.OutputField())})
+        try:
+            dspy.RLM(signature, interpreter_factory=sandbox_rlm.SandboxInterpreter)()  # there is no model to ask
+        except ImportError as error:
+            print(error)
     """
-    assert run_python(script).split("but ")[1].startswith("the value cannot cross")
+    printed = run_python(script)
+    assert printed.split("but ")[1].startswith("the value cannot cross") and "field needs pandas" in printed
 
 
 @needs_dspy_35

@@ -38,6 +38,11 @@ else:
     DataFrame = _DataFrame
 
 
+def require_pandas() -> None:
+    if not importlib.util.find_spec("pandas"):
+        raise ImportError('A DataFrame field needs pandas and pyarrow. Install "sandbox-rlm[tables]".')
+
+
 def _as_frame(value: Any) -> Any:
     """A model's text is only ever read as rows: never as a path, a URL or code."""
     if plain.is_a(value, "pandas", "DataFrame"):
@@ -46,8 +51,7 @@ def _as_frame(value: Any) -> Any:
         raise ValueError("It must be a DataFrame. Convert the Series with .to_frame() or .reset_index().")
     if not isinstance(value, list) or not all(isinstance(row, dict) for row in value):
         raise ValueError("It must be a pandas DataFrame, or a list of rows, each a dict.")
-    if not importlib.util.find_spec("pandas"):
-        raise ImportError('A DataFrame field needs pandas and pyarrow. Install "sandbox-rlm[tables]".')
+    require_pandas()
     import pandas
 
     return pandas.DataFrame(value)
