@@ -51,8 +51,8 @@ class Caller:
 
 def caller(code: str, variables: Mapping[str, Any]) -> Caller | None:
     """DSPy does not tell an interpreter who is calling, or why. The stack does."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _module_of(frame).startswith("dspy."))
-    nearest = next((frame for frame in frames if _module_of(frame) != "dspy.utils.callback"), None)
+    frames = _dspy_frames()
+    nearest = next(frames, None)
     if nearest is None or (site := (_module_of(nearest), nearest.f_code.co_name)) not in _CALL_SITES:
         return None
     if site == _NESTED_CALL:  # its `forward` is in the parent sandbox
@@ -73,7 +73,7 @@ class RlmCall:
 
 def starting_rlm() -> RlmCall | None:
     """The RLM call that has just called `start`, which is the last thing that it does before it asks its model."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in _dspy_frames():
         if (_module_of(frame), frame.f_code.co_name) == _RLM_START and frame.f_back:
             forward = frame.f_back.f_locals
             is_sent_once = getattr(sys.modules[_RLM_START[0]], "_crosses_wire", _is_serializable)
@@ -243,6 +243,16 @@ def model_keys(tools: Mapping[str, Tool], error: BaseException | None = None) ->
 def reports_errors_as_text(tool: Tool) -> bool:
     """`llm_query_batched` puts a failed query's message in its result, marked "[ERROR]"."""
     return _defined_as(tool).endswith(".llm_query_batched")
+
+
+def _dspy_frames() -> Iterator[FrameType]:
+    """From the nearest outwards, without the wrappers that call DSPy's callbacks."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        module = frame.f_globals.get("__name__")
+        if type(module) is str and module.startswith("dspy.") and module != "dspy.utils.callback":
+            yield frame
+        frame = frame.f_back
 
 
 def _module_of(frame: FrameType) -> str:

@@ -65,7 +65,7 @@ class Files:
             if kind == writers.MAPPED:
                 kind, version = FLUSHED, time.time_ns()
             if thorough and kind in WHOLE:
-                is_shared = is_busy if kind == FLUSHED else writers.is_open_elsewhere(found.path)
+                is_shared = is_busy if kind == FLUSHED else writers.is_open_elsewhere(found.path, is_busy)
                 kind = "busy" if is_shared or found != tree.get(name) else kind
             return Entry(kind, found.size, version, _checksum(found) if has_checksums else None)
 

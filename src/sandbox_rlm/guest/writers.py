@@ -43,16 +43,31 @@ def open_for_writing(inodes: Collection[Inode]) -> dict[int, Inode]:
     return found
 
 
-def is_open_elsewhere(path: str) -> bool:
-    """Linux grants a read lease only on a file that nobody has open for writing."""
-    if sys.platform != "linux":
-        return False
-    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+def is_open_elsewhere(path: str, is_likely: bool) -> bool:
+    """Linux grants a read lease only on a file that nobody has open for writing. Without leases, a search is slow."""
+    with contextlib.suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
         try:
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except BlockingIOError:
             return True
-    return False
+        return False
+    return is_likely and bool(_processes_holding(os.path.realpath(path)) - {str(os.getpid())})
+
+
+def _processes_holding(path: str) -> set[str]:
+    if sys.platform == "darwin":
+        import subprocess
+
+        with contextlib.suppress(OSError):
+            return set(subprocess.run(["/usr/sbin/lsof", "-t", path], capture_output=True, text=True).stdout.split())
+    import glob
+
+    holders = set()
+    for descriptor in glob.glob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(descriptor) == path:
+                holders.add(descriptor.split("/")[2])
+    return holders
 
 
 def has_background_work() -> bool:

@@ -73,7 +73,8 @@ def _report(death: WorkerDied, restoring: Finished, altered: list[str], between_
         cause = f"The Python process died during this step ({death.how}). What the step assigned is lost."
     else:
         cause = f"The Python process died before this step ({death.how}), so none of this step's code ran."
-    sentences = [death.stop_reason, cause, "A new one has the same files, inputs and tools."]
+    successor = "A new one has the same files, inputs and tools, but no threads, child processes, seeds or settings."
+    sentences = [death.stop_reason, cause, successor]
     return " ".join(filter(None, [*sentences, *_about_variables(restoring, altered, death.last_checkpoint)]))
 
 
