@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, TypeVar
 
 from dspy import CodeInterpreterError
 
@@ -17,6 +17,7 @@ from . import instructions
 from .lifecycle import Ended
 from .options import Options
 from .session import Session
+from .temporary_factory import TemporaryFactory
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ _offered: contextvars.ContextVar["Turn | None"] = contextvars.ContextVar("sandbo
 _inside: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("sandbox_rlm_inside", default=())
 
 
-class Conversation(Generic[T]):
+class Conversation(TemporaryFactory[T]):
     """An `interpreter_factory`. Its sandbox starts at the first call, and is deleted by `close`."""
 
     def __init__(self, factory: Callable[[], T]) -> None:
@@ -57,21 +58,6 @@ class Conversation(Generic[T]):
             self._is_closed = True
         if self._session:
             self._session.close(Ended("The conversation was closed."))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __deepcopy__(self, memo: object = None) -> Self:
-        return self
-
-    __copy__ = __deepcopy__
-
-    def __reduce__(self) -> Any:
-        """A sandbox cannot be saved, so a saved program gets the plain factory."""
-        return self._factory.__reduce__()
 
     def __repr__(self) -> str:
         return f"{self._factory!r}.session()"

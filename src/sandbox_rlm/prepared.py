@@ -8,7 +8,7 @@ are private copies with the same paths, so a new relay finds the packages as a r
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, TypeVar
 
 from dspy import CodeInterpreterError
 
@@ -21,11 +21,12 @@ from .options import Options
 from .protocol.lines import ProtocolError
 from .session import Session
 from .session.prepared_disk import PreparedDisk
+from .temporary_factory import TemporaryFactory
 
 T = TypeVar("T")
 
 
-class Prepared(Generic[T]):
+class Prepared(TemporaryFactory[T]):
     """An `interpreter_factory`. After `close` it acts as the plain factory."""
 
     def __init__(self, factory: Callable[[], T]) -> None:
@@ -57,21 +58,6 @@ class Prepared(Generic[T]):
     def close(self) -> None:
         """Delete the snapshot, and any sandbox that still uses it. Safe to repeat."""
         self._to_close.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __deepcopy__(self, memo: object = None) -> Self:
-        return self
-
-    __copy__ = __deepcopy__
-
-    def __reduce__(self) -> Any:
-        """The snapshot does not outlive this process, so a saved program gets the plain factory."""
-        return self._factory.__reduce__()
 
     def __repr__(self) -> str:
         return f"{self._factory!r}.prepare()"

@@ -39,6 +39,7 @@ class Provider:
         self.gateway = Gateway(self)
         self.machines = {}
         self.snapshots = {}
+        self._sweeps = []
         self._deletions = {}
         self._forget()
         self.set({})
@@ -78,6 +79,8 @@ class Provider:
         await asyncio.gather(*map(self.delete, list(self.machines.values())))
         for snapshot_id in list(self.snapshots):
             self.delete_snapshot(snapshot_id)
+        while self._sweeps:
+            await self._sweeps.pop()
 
     def sandboxes(self):
         return [machine.describe() for machine in self.machines.values()]
@@ -181,7 +184,7 @@ class Provider:
 
     def delete_snapshot(self, snapshot_id):
         if snapshot := self.snapshots.pop(snapshot_id, None):
-            snapshot.delete()
+            self._sweeps.append(asyncio.create_task(snapshot.delete()))  # A provider answers before the files are gone.
 
     def pause(self, machine):
         machine.pause()

@@ -29,10 +29,9 @@ class Snapshot:
         shutil.rmtree(root)
         copy.rename(root)
 
-    def delete(self):
-        """Its files go in the background, as at a provider."""
-        loop = asyncio.get_running_loop()
-        self._spare.add_done_callback(lambda _: loop.run_in_executor(None, shutil.rmtree, self._folder, True))
+    async def delete(self):
+        await asyncio.wait([self._spare])
+        await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
 
     async def _take(self, machine):
         commands = []
