@@ -17,7 +17,7 @@ DEATHS = {
     "import ctypes; ctypes.string_at(0)": "SIGSEGV",
     "os.kill(os.getpid(), 9)": "SIGKILL.*memory",
     "os.closerange(3, 100)\nwhile True: tool(1)": "died",
-    "os.kill(os.getppid(), 15); os.kill(os.getpid(), 15)": "SIGTERM",
+    "os.system(f'kill {os.getppid()} {os.getpid()}')": "SIGTERM",
     "import time\nif os.fork() == 0: time.sleep(1000)\nos._exit(3)": "exit status 3",
 }
 STATE = """
@@ -30,6 +30,7 @@ import sys; sys.path.insert(0, os.getcwd())
 import helper
 rows = [{'on': datetime.date(2026, 1, 2)}]; alias = rows[0]
 counts, groups = c.Counter('aab'), c.defaultdict(list, a=[1])
+__mine = _raw_text = 1
 def function(): pass
 cursor, mixed = iter(open('helper.py')), [1, function]
 """
@@ -67,7 +68,7 @@ def test_files_inputs_tools_imports_and_plain_variables_are_there_again(make):
     )
     assert box("randint(1, 1), basename('a/b'), xml.etree.ElementTree.XML('<a/>').tag") == (1, "b", "a")
     assert "Lost" not in crash(box)
-    assert box("alias is rows[0], randint(2, 2), earlier") == (True, 2, [1])
+    assert box("alias is rows[0], randint(2, 2), earlier, __mine, _raw_text") == (True, 2, [1], 1, 1)
 
 
 def test_variables_are_as_of_the_last_finished_step_however_it_changed_them(interpreters):

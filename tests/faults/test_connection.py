@@ -1,13 +1,12 @@
 """A session outlives its connections."""
 
 import os
-import signal
+import sys
 import time
 
 import psutil
 import pytest
 
-from sandbox_rlm import SandboxInterpreter
 from tests.support import error_of, eventually, run_python, terminal
 
 MiB = 2**20
@@ -140,7 +139,13 @@ def test_a_full_disk_fails_the_step_and_not_the_session(cloud, provider):
     assert box("x, len(data)", {"data": os.urandom(MiB // 4)}) == (1, MiB // 4)
 
 
-def test_a_local_relay_that_is_killed_ends_the_session_with_the_cause():
-    box = SandboxInterpreter(backend="local")
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a system-call filter")
+def test_model_code_cannot_kill_a_local_relay_and_anyone_else_ends_the_session_with_the_cause(interpreters):
+    box = interpreters(backend="local")
+    box("import os; x = 1")
+    assert "SIGKILL" in error_of(box, "os.system(f'kill -9 {os.getppid()} {os.getpid()}')")
+    assert box("x") == 1
+    [supervisor] = [each for each in psutil.Process().children() if box.sandbox_id[6:] in " ".join(each.cmdline())]
+    supervisor.children(recursive=True)[-2].kill()
     with terminal("first process ended.*SIGKILL"):
-        box(f"import os, time; os.kill(os.getppid(), {signal.SIGKILL:d}); time.sleep(60)")
+        box("import time; time.sleep(60)")

@@ -53,6 +53,7 @@ class Checkpoint:
         self._when_slow: Callable[[], None] | None = None
         self._had_threads = False  # they may have changed anything since the last save
         self._provided: Collection[str] = ()
+        self._payloads: set[str] = set()  # what DSPy's set-up made its typed inputs from
         self._mentioned: dict[str, object] | None = None
         self._imports: dict[str, Import] = {}
         self._refused: dict[str, _TooLarge | None] = {}
@@ -68,6 +69,7 @@ class Checkpoint:
             and effects.leaves_other_variables_alone(cell.names, self._namespace, provided)
         )
         self._provided = provided
+        self._payloads.update(filter(dspy_internals.is_hidden_name, provided))
         self._mentioned = {name: self._stamp(name) for name in cell.names} if is_contained else None
 
     def save(self, step: int, cell: Cell | None, when_slow: Callable[[], None]) -> None:
@@ -202,7 +204,9 @@ class Checkpoint:
         return found if is_still_that and not _is_plain(value) else None
 
     def _is_variable(self, name: object) -> bool:
-        return isinstance(name, str) and name not in self._provided and not dspy_internals.is_hidden_name(name)
+        if not isinstance(name, str) or name in self._provided or name in self._payloads:
+            return False
+        return not (name.startswith(("__dspy", "_dspy")) or (name.startswith("__") and name.endswith("__")))
 
     def _stamp(self, name: str) -> object:
         """Equal for a text that is unchanged, without keeping it alive. None for anything that is cheap to save."""

@@ -13,6 +13,7 @@ _PLAIN = frozenset({
     "zoneinfo", "dateutil", "numpy", "pandas", "pyarrow", "pytz", "dspy",
 })  # fmt: skip
 _DEEPEST = 5000
+_COST_OF_AN_OBJECT = 100  # bytes: a date pickles small but slowly, and the limit has to bound the time as well
 
 
 class TooLarge(Exception):
@@ -29,7 +30,7 @@ def dump(value: object, write: Callable[[Any], object], limit: float) -> int:
     sink, depth = _Sink(write, limit), sys.getrecursionlimit()
     try:
         sys.setrecursionlimit(min(depth, _DEEPEST))  # model code raises it, and a long chain would overflow the C stack
-        _Pickler(sink, 5).dump(value)
+        _Pickler(sink).dump(value)
     finally:
         sys.setrecursionlimit(depth)
     return sink.size
@@ -56,8 +57,13 @@ class _Sink:
 
 
 class _Pickler(_pickle.Pickler):
+    def __init__(self, sink: _Sink) -> None:
+        super().__init__(sink, 5)
+        self._sink = sink
+
     def reducer_override(self, value: Any) -> Any:
         """Called for everything but strings, numbers and the built-in containers."""
         if not _is_plain(value if callable(value) else type(value)):
             raise TypeError(f"{type(value).__name__} is not plain")
+        self._sink.size += _COST_OF_AN_OBJECT
         return dspy_internals.reduce_prediction(value)

@@ -83,7 +83,7 @@ class Confinement:
         return readable, [self._writable, *scratch.TEMPORARY, *namespaces.OWN_DEVICES]
 
     def _rules(self, landlock_version: int) -> list[seccomp.Rule]:
-        rules = syscalls.basic(self._plan.network)
+        rules = syscalls.basic(self._plan.network) + syscalls.against_killing(os.getpid())
         if not self._isolated:
             rules += syscalls.in_place_of_namespaces()
             if landlock_version < landlock.COVERS_TRUNCATION:

@@ -63,6 +63,11 @@ def against_truncation() -> list[Rule]:
     return rules
 
 
+def against_killing(first_process: int) -> list[Rule]:
+    """The sandbox ends with its first process, so `pkill -9 python` in a step must miss that one."""
+    return [("kill", DENY, [equals(0, target)]) for target in (first_process, -first_process, -1)]
+
+
 def against_signals(outsiders: list[int]) -> list[Rule]:
     """A filter cannot tell the guest's processes from others, but it can shield a few, and stop a broadcast."""
     rules = [*always(ABSENT, "pidfd_send_signal"), ("fcntl", DENY, [equals(1, _F_SETSIG)])]
