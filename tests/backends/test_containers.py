@@ -107,7 +107,7 @@ def test_the_caps_hold_and_the_call_goes_on(contained):
     box = contained(caps={"memory_mb": 256, "scratch_mb": 20, "processes": 40, "cpus": 0.5})
     box("import os, subprocess, time; children = []")
     assert "No space left" in error_of(box, "with open('a', 'wb') as file: file.write(bytes(21 * 2**20))")
-    assert "disk is full" in error_of(box, "1", {"data": os.urandom(2**20)})
+    assert "No space left" in error_of(box, "1", {"data": os.urandom(2**20)})
     box("os.remove('a')")
     assert box("len(data)", {"data": os.urandom(2**20)}) == 2**20
     spawn = "for _ in range(40): children.append(subprocess.Popen(['sleep', '60']))"

@@ -55,6 +55,10 @@ _DIAGNOSES: Sequence[Diagnosis] = [
 # Once there is a sandbox, a cluster that does not answer is worth waiting for.
 _LATER_DIAGNOSES: Sequence[Diagnosis] = [(_UNREACHABLE, TryAgain, ""), *_DIAGNOSES]
 
+# The calls that wait for one quota share its last answer, since a kubectl for each would keep the host busy.
+_refusals: dict[str, tuple[float, str]] = {}
+_REFUSAL_SECONDS = 1
+
 
 @dataclasses.dataclass(kw_only=True)
 class KubernetesBackend(ContainerBackend):
@@ -92,10 +96,8 @@ class KubernetesBackend(ContainerBackend):
         if self.runtime_class:
             template["spec"]["runtimeClassName"] = self.runtime_class
         kubectl = _kubectl(self.context, self.namespace)
-        # A Job reports a pod that is refused only later, in an event. A trial gets the answer at once.
         pod = manifests.merged(template, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}})
-        trial = ["create", "--dry-run=server", "--filename=-", "--output=jsonpath={.metadata.namespace}"]
-        namespace = await kubectl.ask(*trial, stdin=json.dumps(pod))
+        namespace = await self._try_out(kubectl, pod)
         # The user may switch to another context while the sandbox lives. Inside a cluster there is none.
         context = self.context or await kubectl.ask("config", "view", "--output=jsonpath={.current-context}")
         kubectl = _kubectl(context, namespace, _LATER_DIAGNOSES)
@@ -104,13 +106,30 @@ class KubernetesBackend(ContainerBackend):
         sandbox = _Pod(self, kubectl, name, spec)
         try:
             while not await sandbox.is_admitted():
-                await kubectl.ask(*trial, stdin=json.dumps(pod))  # another pod may have taken the last of the quota
+                try:
+                    await self._try_out(kubectl, pod)
+                except Throttled:  # a pod has taken the last of the quota, and it may be ours
+                    if not await sandbox.look():
+                        raise
                 if sandbox.age > 10 * _ADMISSION_SECONDS:
                     raise TryAgain("The cluster made no pod for the Job. `kubectl get events` may say why.")
         except BackendError:
             await sandbox.close()
             raise
         return sandbox
+
+    async def _try_out(self, kubectl: Program, pod: Mapping[str, Any]) -> str:
+        """The pod's namespace, if it would be admitted. A Job would report a refusal only later, in an event."""
+        refused_at, refusal = _refusals.get(repr(self), (-math.inf, ""))
+        if time.monotonic() < refused_at + _REFUSAL_SECONDS:
+            raise Throttled(refusal)
+        validate = f"--validate={str(bool(self.pod)).lower()}"  # it is slow, and only the user's settings need it
+        options = ["--dry-run=server", validate, "--filename=-", "--output=jsonpath={.metadata.namespace}"]
+        try:
+            return await kubectl.ask("create", *options, stdin=json.dumps(pod))
+        except Throttled as error:
+            _refusals[repr(self)] = time.monotonic(), str(error)
+            raise
 
     def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
         selector = ",".join(map("=".join, tags.items()))
@@ -138,7 +157,7 @@ class _Pod(ContainerSandbox):
 
     async def is_admitted(self) -> bool:
         until = self.age + _ADMISSION_SECONDS
-        while not (pod := await self._look()) and self.age < until:
+        while not (pod := await self.look()) and self.age < until:
             await asyncio.sleep(_POLL_SECONDS)
         return bool(pod)
 
@@ -147,7 +166,7 @@ class _Pod(ContainerSandbox):
         patch = json.dumps({"spec": {"activeDeadlineSeconds": math.ceil(self.age) + seconds}})
         await self._program.ask("patch", "job", self.id, "--type=merge", f"--patch={patch}")
         if self._running_pod:
-            self._check_alive(await self._look())
+            self._check_alive(await self.look())
 
     async def close(self) -> None:
         await self._disconnect()
@@ -164,7 +183,7 @@ class _Pod(ContainerSandbox):
         # kubectl may exit with 0 when its connection is cut.
         raise self._program.error(complaint, otherwise=TryAgain)
 
-    async def _look(self) -> dict[str, Any] | None:
+    async def look(self) -> dict[str, Any] | None:
         answer = await self._program.ask("get", "pods", "-ojson", f"--selector=job-name={self.id}")
         return next(iter(json.loads(answer)["items"]), None)
 
@@ -172,7 +191,7 @@ class _Pod(ContainerSandbox):
         """A wait of more than a few seconds is left to the caller, who is told what it is for."""
         until = self.age + _QUIET_SECONDS
         while True:
-            pod = self._check_alive(await self._look())
+            pod = self._check_alive(await self.look())
             name, status = str(pod["metadata"]["name"]), pod["status"]
             states = _states(pod)
             if states and all("running" in state for state in states):
