@@ -67,11 +67,12 @@ def having(status, results):
     return [name for name, result in results.items() if result.status == status]
 
 
-def test_a_healthy_backend_passes(doctor, backend_name, standins):
-    status, report, progress = doctor(backend_name, "--timeout", "4m")
+def test_a_healthy_backend_passes(doctor, backend, backend_name, standins):
+    lease = ["--lease", "12s"] if backend_name == "kubernetes" else []  # a renewal there takes two runs of kubectl
+    status, report, progress = doctor(backend_name, "--timeout", "4m", *lease)
     checks = {check["name"]: check for check in report["checks"]}
     local = {"lease renewal", "reconnection", *["network"] * (sys.platform == "darwin")}
-    not_applicable = {"local": local, "e2b": {"network"}, "superserve": set()}[backend_name]
+    not_applicable = {"local": local, "superserve": set(), "kubernetes": set()}.get(backend_name, {"network"})
     expected = {name: "n/a" if name in not_applicable else "passed" for name in CHECKS}
     assert {name: check["status"] for name, check in checks.items()} == expected, progress
     assert (status, report["passed"], report["backend"]) == (0, True, backend_name)

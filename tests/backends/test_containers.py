@@ -234,13 +234,6 @@ def test_list_and_reap(engine, contained, capsys):
     engine.backend().delete(box.sandbox_id)
 
 
-@pytest.mark.engines("docker", "podman", "kubernetes")
-def test_doctor(engine, capsys):
-    assert cli.main(["doctor", "--backend", engine.name, "--lease", "12s", "--timeout", "150s", "--json"]) == 0
-    others = [check["name"] for check in json.loads(capsys.readouterr().out)["checks"] if check["status"] != "passed"]
-    assert others == ([] if engine.cluster else ["network"])
-
-
 def fails_quickly(box, said):
     """The start's patience is never used up, so a failure that was retried would time the test out."""
     with terminal(said):
