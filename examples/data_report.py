@@ -45,7 +45,8 @@ def main() -> int:
     )
     with tempfile.TemporaryDirectory() as sample, using_model(args.model, SCRIPT, display):
         write_sales(Path(sample))
-        exports = [File(path) for path in sorted((args.folder or Path(sample)).glob("[!.]*.[cC][sS][vV]"))]
+        paths = sorted((args.folder or Path(sample)).iterdir())
+        exports = [File(path) for path in paths if path.match("[!.]*.[cC][sS][vV]")]
         if not exports:
             raise ValueError(f"There are no .csv files directly in {args.folder}.")
         rlm = dspy.RLM(Report, interpreter_factory=factory)

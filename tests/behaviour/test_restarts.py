@@ -152,6 +152,14 @@ def test_a_restore_that_did_not_finish_spoils_nothing(interpreters):
     assert box("paid_for") == 42
 
 
+def test_a_file_arrives_although_the_worker_dies_before_it_can_say_so(box):
+    box("import gc, os; link = next(o for o in gc.get_objects() if type(o).__name__ == 'Link'); send = link.send")
+    box("link.send = lambda message, *rest: os._exit(1) if os.path.exists('sent.txt') else send(message, *rest)")
+    box.write_file("sent.txt", "whole")
+    assert "died before this step" in error_of(box, "pass")
+    assert box.read_file("sent.txt") == b"whole"
+
+
 def test_saving_does_not_kill_the_worker_or_hold_up_the_result(interpreters):
     box = interpreters(execution_timeout=10)
     box("import sys; sys.setrecursionlimit(10**6); chain = None\nfor n in range(10**5): chain = n, chain")

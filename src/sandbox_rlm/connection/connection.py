@@ -7,6 +7,7 @@ import errno
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from types import UnionType
 from typing import Any, Protocol, TypeVar
 
 from ..backends.base import BackendError, CanUpload, DiskFull, Sandbox, SandboxGone
@@ -14,10 +15,24 @@ from ..lifecycle import Ended, LoopThread, Pending, SandboxManager, retrying, un
 from ..protocol import errors, values
 from ..protocol.limits import MAX_FIELDS
 from ..protocol.lines import ProtocolError
-from ..protocol.messages import Answer, Broken, Died, Discard, Message, Ready, Request, Restart, Upload, decode, encode
+from ..protocol.messages import (
+    NO_BODY,
+    Answer,
+    Broken,
+    Died,
+    Discard,
+    Message,
+    Ready,
+    Request,
+    Restart,
+    Upload,
+    decode,
+    encode,
+)
 from .transport import Transport
 
 T = TypeVar("T")
+Question = Request | Upload | Discard
 Reply = Pending[bytes | OSError]
 
 _DELETE_PATIENCE = 8
@@ -50,10 +65,11 @@ class Connection:
         self._deleted_by: float | None = None
         self._sealed_directory = sealed_directory
         self._sealed: Pending[str] = Pending()
+        self._last_discard: Reply | None = None
         # These belong to the loop's thread.
         self._transport: Transport
         self._must_seal = asyncio.Event()
-        self._unanswered: dict[int, tuple[Request | Upload, bytes, Reply]] = {}
+        self._unanswered: dict[int, tuple[Question, bytes, Reply]] = {}
 
     @property
     def sandbox(self) -> Sandbox | None:
@@ -159,19 +175,26 @@ class Connection:
             except Exception as error:
                 self.fail(error)
 
+        self._wait_for_discards(until)
         self._loop.spawn(upload)
         return reply
 
     def discard(self, pieces: list[str]) -> None:
         if pieces:
-            self.call(self.send, encode(Discard(pieces)))
+            self._last_discard = self._request(Discard(next(self._request_ids), pieces), NO_BODY)
 
     def seal(self) -> str:
         """End the guest's processes for good, so that the sandbox can be saved. Gives the guest's private directory."""
+        self._wait_for_discards(self.deadline())
         self.call(self._must_seal.set)
         return self.wait(self._sealed, self.deadline(), "compile the packages")
 
-    def _request(self, request: Request | Upload, body: bytes) -> Reply:
+    def _wait_for_discards(self, until: float) -> None:
+        """What does not go through the stream could overtake them, and find the disk still full."""
+        if reply := self._last_discard:
+            self.finishes_by(reply, until)
+
+    def _request(self, request: Question, body: bytes) -> Reply:
         reply = Reply()
         self.call(self._send_request, request, encode(request, body), reply)
         return reply
@@ -202,13 +225,13 @@ class Connection:
         self._unanswered.clear()
         await self._manager.delete()
 
-    def _send_request(self, request: Request | Upload, line: bytes, reply: Reply) -> None:
+    def _send_request(self, request: Question, line: bytes, reply: Reply) -> None:
         self._unanswered[request.id] = request, line, reply
         self.send(line)
 
     def _on_new_relay(self, ready: Ready) -> None:
         if self._ready.is_finished:
-            self._on_death(Died("it was killed along with the process that watches it", "", True), (Request, Upload))
+            self._on_death(Died("it was killed along with the process that watches it", "", True), Question)
         self._ready.finish(ready)
 
     def _on_line(self, line: bytes) -> None:
@@ -220,13 +243,13 @@ class Connection:
                 *_, reply = self._unanswered.pop(message.id)
                 reply.finish(errors.loads_os_error(body) if message.failed else body)
             case Died():
-                self._on_death(message, (Request,))
+                self._on_death(message, Request)
             case Broken():
                 raise ProtocolError(message.what[:200])
             case _:
                 self._listener.on_message(message, body)
 
-    def _on_death(self, died: Died, lost_kinds: tuple[type, ...]) -> None:
+    def _on_death(self, died: Died, lost_kinds: type | UnionType) -> None:
         self._listener.on_message(died, b"")
         self.send(encode(Restart()))
         for request, line, _ in self._unanswered.values():

@@ -36,13 +36,12 @@ class Inbox:
         return io.BytesIO(source) if isinstance(source, bytes) else io.BufferedReader(_Chain(map(self._read, source)))
 
     def unpack(self, pieces: list[str], target: str) -> None:
-        """Extract a tar archive, holding one piece of it at a time."""
+        """Extract a tar archive, holding one piece of it at a time. The pieces stay."""
         import tarfile
 
         with tarfile.open(fileobj=self.open(pieces), mode="r|*") as archive:
             archive.extraction_filter = lambda member, _: member  # the host wrote it
             archive.extractall(target)
-        self.discard(pieces)
 
     def write(self, piece: str, data: bytes) -> None:
         os.makedirs(self.directory, exist_ok=True)

@@ -78,6 +78,7 @@ class Layers:
         shutil.rmtree(layer, ignore_errors=True)
         try:
             self._inbox.unpack(pieces, layer)
+            self._inbox.discard(pieces)
         finally:
             if not os.path.exists(f"{layer}/{COMPLETE}"):
                 shutil.rmtree(layer, ignore_errors=True)  # half a layer may be what filled the disk

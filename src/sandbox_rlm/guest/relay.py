@@ -131,6 +131,7 @@ class _Relay:
                 self._start_worker()
             case Discard():
                 self._inbox.discard(message.pieces)
+                self._host.send(encode(Answer(message.id, False, [])))
             case Upload():
                 try:
                     self._inbox.write(message.name, binascii.a2b_base64(memoryview(body)[1:-1]))

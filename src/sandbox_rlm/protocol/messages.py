@@ -65,6 +65,7 @@ class Upload(NamedTuple):
 class Discard(NamedTuple):
     """Delete pieces that nothing will read."""
 
+    id: int
     pieces: list[str]
 
 
@@ -72,7 +73,7 @@ class Discard(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """To a `Request`, `Upload`, `Call` or `Need`. Body: the result or the error, unless it was uploaded as `pieces`."""
+    """To any message with an `id`. Body: the result or the error, unless it was uploaded as `pieces`."""
 
     id: int
     failed: bool

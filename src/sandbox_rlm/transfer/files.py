@@ -71,9 +71,8 @@ def send(
                         held_back[joined(name, item.name)] = item.held_back
                     _add(archive, joined(name, item.name), item)
         connection.ask("unpack", upload.finish(), until=until)
-    except (OSError, ValueError):
-        upload.abandon()
-        raise
+    finally:
+        upload.discard()  # only now: if the worker dies before it answers, the next one unpacks them again
     return held_back
 
 

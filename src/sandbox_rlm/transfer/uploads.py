@@ -66,7 +66,7 @@ class ChunkedUpload:
         self._span.end(bytes=self._written)
         return self._names
 
-    def abandon(self) -> None:
+    def discard(self) -> None:
         """Delete from the guest's disk what has been sent."""
         while self._uploads:
             self._connection.finishes_by(self._uploads.popleft(), self._until)
@@ -97,7 +97,7 @@ class ChunkedUpload:
             self._speak_at = time.monotonic() + 5 * _QUIET_SECONDS
         reply = self._connection.wait(self._uploads.popleft(), self._until, f"upload {self._what}")
         if isinstance(reply, OSError):
-            self.abandon()
+            self.discard()
             raise reply
 
 
