@@ -163,6 +163,11 @@ def waits_on_nested_sandbox(tool_name: str) -> bool:
     return tool_name == "__dspy_interpreter__"
 
 
+def nested_handle(keywords: Mapping[str, Any]) -> object:
+    """Which nested interpreter such a call is for, or None if it asks for a new one."""
+    return keywords.get("id")
+
+
 def calls_parent_sandbox(tool: Tool) -> bool:
     """Such calls share one queue of replies with no ids, so two at once would swap answers."""
     return _defined_as(tool) == "_NestedInterpreter._parent_call.<locals>.call"

@@ -17,7 +17,7 @@ from dspy.utils.callback import BaseCallback
 from sandbox_rlm import SandboxInterpreter
 from tests.model_server import model_server
 from tests.samples import AMBIGUOUS_HOUR, UNCHANGED, exactly
-from tests.support import Scripted, needs_dspy_35, run_rlm, terminal
+from tests.support import Scripted, eventually, needs_dspy_35, run_rlm, terminal
 
 pytestmark = needs_dspy_35
 
@@ -67,6 +67,7 @@ def test_predict_chain_of_thought_and_parallel(factory):
     assert len(modules) == 5 + 10
 
 
+@pytest.mark.once
 def test_react_with_a_tool_defined_in_the_repl(factory):
     def think(prompt):
         has_looked = "Turn 2 of" in prompt
@@ -84,6 +85,7 @@ def test_react_with_a_tool_defined_in_the_repl(factory):
     assert answer.startswith("done: ") and "product is 42" in answer
 
 
+@pytest.mark.once
 def test_a_nested_rlm_has_its_own_sandbox_and_its_calls_do_not_swap(factory):
     inner = """
         from concurrent.futures import ThreadPoolExecutor
@@ -101,12 +103,14 @@ def test_a_nested_rlm_has_its_own_sandbox_and_its_calls_do_not_swap(factory):
     assert result.answer == {"replies": [f"P{i}" for i in range(100)], "sees_parent": False}
 
 
+@pytest.mark.once
 def test_sub_agents_share_the_call_budget(factory):
     code = "llm_query('1')\nfor _ in range(2): dspy.Predict('q -> answer')(q='?')"
     result = run_rlm("n -> answer", factory, code, "SUBMIT('')", rlm_options={"max_llm_calls": 2}, n=1)
     assert "LLM call limit exceeded" in result.trajectory[0]["output"]
 
 
+@pytest.mark.once
 def test_sub_agents_count_towards_usage(factory):
     with model_server(lambda prompt, key: "[[ ## answer ## ]]\nyes") as url:
         sub_lm = dspy.LM("openai/m", api_base=url, api_key="none", cache=False)
@@ -116,6 +120,7 @@ def test_sub_agents_count_towards_usage(factory):
     assert result.answer == "yes" and result.get_lm_usage()["openai/m"]["total_tokens"] == 22
 
 
+@pytest.mark.once
 def test_images_go_in_and_come_out(factory_with):
     png = io.BytesIO()
     PIL.Image.new("RGB", (4, 2), "red").save(png, "PNG")
@@ -129,6 +134,7 @@ def test_images_go_in_and_come_out(factory_with):
     assert result.turned.to_pil().size == (2, 4)
 
 
+@pytest.mark.once
 def test_our_value_rules_hold_after_import_dspy(factory_with):
     @dataclasses.dataclass
     class Reading:
@@ -165,6 +171,7 @@ def test_our_value_rules_hold_after_import_dspy(factory_with):
     assert "list_iterator" in refusals[2]
 
 
+@pytest.mark.once
 def test_flex_tools_keep_our_value_rules(factory):
     def count() -> dict:
         return {"n": np.int64(3)}
@@ -180,6 +187,7 @@ def test_flex_tools_keep_our_value_rules(factory):
     "first",
     ["import importlib.util; importlib.util.find_spec('dspy')", "import pydantic; kept = pydantic.BaseModel"],
 )
+@pytest.mark.once
 def test_the_bridge_works_whatever_came_before_the_import(factory, first):
     then = """
         import dspy, pydantic
@@ -189,6 +197,7 @@ def test_the_bridge_works_whatever_came_before_the_import(factory, first):
     assert run_rlm("n -> answer", factory, first, then, n=1).answer == "from the model"
 
 
+@pytest.mark.once
 def test_nested_sandboxes_are_limited_and_the_refusal_is_recoverable(provider):
     hold = """
         boxes = [dspy.settings.interpreter_factory() for _ in range(9)]
@@ -201,6 +210,7 @@ def test_nested_sandboxes_are_limited_and_the_refusal_is_recoverable(provider):
     assert provider.stats()["peak"] == 9 and provider.sandboxes() == []
 
 
+@pytest.mark.once
 def test_a_nested_start_does_not_wait_long_for_its_parents_quota(provider, monkeypatch):
     monkeypatch.setattr("sandbox_rlm.session.nesting.NESTED_QUOTA_SECONDS", 1)
     provider.set(quota=1)
@@ -210,8 +220,9 @@ def test_a_nested_start_does_not_wait_long_for_its_parents_quota(provider, monke
 
 
 @pytest.mark.parametrize("on_timeout", ["kill", "interrupt"])
+@pytest.mark.once
 def test_a_parents_deadline_ends_its_nested_sandboxes(factory_with, on_timeout):
-    made = []
+    made, threads = [], set(threading.enumerate())
 
     def factory():
         limits = {} if made else {"execution_timeout": 8, "on_timeout": on_timeout}
@@ -228,8 +239,10 @@ def test_a_parents_deadline_ends_its_nested_sandboxes(factory_with, on_timeout):
     else:
         assert "timed out" in call().trajectory[1]["output"]
     assert len(made) == 2 and "ended" in repr(made[1])
+    eventually(lambda: not [thread for thread in set(threading.enumerate()) - threads if "(run)" in thread.name])
 
 
+@pytest.mark.once
 def test_a_dataframe_and_csv_files_become_a_chart_on_the_host(factory_with, tmp_path):
     (exports := tmp_path / "exports").mkdir()
     (exports / "north.csv").write_text("region,sales\nnorth,5\nnorth,7\n")
@@ -250,6 +263,7 @@ def test_a_dataframe_and_csv_files_become_a_chart_on_the_host(factory_with, tmp_
         assert (image.format, image.size) == ("PNG", (640, 480))
 
 
+@pytest.mark.once
 def test_values_and_stubs_are_the_same_after_import_dspy(factory):
     # RLM prints the answer into its trajectory, which Python refuses for an int of over 4,300 digits.
     sent = [AMBIGUOUS_HOUR, *(value for value in UNCHANGED if not (isinstance(value, int) and value < 0))]
@@ -264,6 +278,7 @@ def test_values_and_stubs_are_the_same_after_import_dspy(factory):
     assert result.looks == ["give", "Gives values.", "(which: int = 0) -> list"]
 
 
+@pytest.mark.once
 def test_a_stop_leaves_a_sub_agents_model_call_behind(factory):
     made, answered = [], threading.Event()
 

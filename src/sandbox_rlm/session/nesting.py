@@ -1,9 +1,10 @@
 """Sandboxes that model code starts from inside another. Each is billed, so they are counted and never outlive it."""
 
+import contextlib
 import contextvars
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..lifecycle import Ended
 
@@ -60,3 +61,28 @@ class SessionTree:
             with self._parent._lock:
                 if self._parent._children.pop(self, None):
                     self._slots.release()
+
+
+class NestedCalls:
+    """The guest's calls to its nested sandboxes that are being served. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._handles: list[object] = []
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def serving(self, handle: object) -> Iterator[None]:
+        """One call at a time for each handle. With two, DSPy gives one the other's result, and that one hangs."""
+        with self._changed:
+            self._changed.wait_for(lambda: handle is None or handle not in self._handles)
+            self._handles.append(handle)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._handles.remove(handle)
+                self._changed.notify_all()
+
+    def all_end_within(self, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._handles, seconds)

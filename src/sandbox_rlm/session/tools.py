@@ -20,7 +20,7 @@ from ..protocol.values import loads
 from ..transfer import uploads
 from ..transfer.packages import Packages
 from . import async_tools, signatures
-from .nesting import SessionTree
+from .nesting import NestedCalls, SessionTree
 from .step import Step
 
 # The worker holds calls back well before these, so only a forged flood reaches them.
@@ -62,7 +62,7 @@ class ToolServer:
         self._connection, self._packages, self._tree = connection, packages, tree
         self._worker = 1
         self._calls = _Calls()
-        self._waiting_on_nested: set[threading.Thread] = set()
+        self._nested_calls = NestedCalls()
         self._parent_lock = threading.Lock()
 
     def serve_call(self, call: Call, body: bytes, step: Step, context: contextvars.Context) -> None:
@@ -93,10 +93,8 @@ class ToolServer:
         """This blocks, so it is for any thread but the loop's."""
         self._tree.close_children()
         until = time.monotonic() + _NESTED_PATIENCE
-        for thread in list(self._waiting_on_nested):
-            while thread.is_alive() and time.monotonic() < until:
-                thread.join(0.1)
-                self._tree.close_children()  # it may have been about to start one
+        while not self._nested_calls.all_end_within(0.1) and time.monotonic() < until:
+            self._tree.close_children()  # a call may have been about to start one
 
     def _serve(
         self, id: int, size: int, name: str, work: Callable[[], Any], step: Step, context: contextvars.Context
@@ -154,8 +152,7 @@ class ToolServer:
         tool, arguments = step.tools[call.tool], _arguments(call, body)
         with contextlib.ExitStack() as stack:
             if dspy_internals.waits_on_nested_sandbox(call.tool):
-                self._waiting_on_nested.add(threading.current_thread())
-                stack.callback(self._waiting_on_nested.discard, threading.current_thread())
+                stack.enter_context(self._nested_calls.serving(dspy_internals.nested_handle(arguments[1])))
             if dspy_internals.calls_parent_sandbox(tool):
                 stack.enter_context(self._parent_lock)
             self._connection.raise_if_ended()
