@@ -60,6 +60,7 @@ def standins(request):
     with pytest.MonkeyPatch.context() as environment:
         environment.setenv("SANDBOX_RLM_CACHE", str(request.config.cache.mkdir("archives")))
         environment.delenv("SANDBOX_RLM_BACKEND", raising=False)
+        environment.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # hundreds of tests start a Python
         environment.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")  # or DSPy downloads a price list
         if request.config.getoption("hosted"):
             yield {}

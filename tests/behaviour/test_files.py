@@ -123,6 +123,7 @@ def test_packages_can_be_imported_by_steps_and_their_subprocesses(make):
     assert box("import subprocess, sys; subprocess.run([sys.executable, '-c', 'import tomli_w']).returncode") == 0
 
 
+@pytest.mark.once
 def test_a_package_that_does_not_exist_fails_at_start(make):
     with terminal("(?s)tomli-w.*Check the names and versions"):
         make(packages=["tomli-w==999"]).start()

@@ -19,6 +19,7 @@ def test_the_namespace_is_a_real_main_module(box):
     assert point.endswith(box("inspect.getsource(Point)")) and "x: int" in box("inspect.getsource(Point)")
 
 
+@pytest.mark.once
 def test_pydantic_classes_work(box):
     box("import pydantic\nclass A(pydantic.BaseModel):\n    b: 'B'\nclass B(pydantic.BaseModel):\n    n: int")
     assert box("A(b={'n': '1'})") == {"b": {"n": 1}}

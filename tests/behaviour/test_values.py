@@ -9,6 +9,7 @@ import pathlib
 import numpy as np
 import pandas as pd
 import pydantic
+import pytest
 
 from tests.samples import AMBIGUOUS_HOUR, UNCHANGED, exactly, nested
 from tests.support import error_of, terminal
@@ -44,6 +45,7 @@ def test_values_arrive_as_themselves_by_every_route(make):
     assert box("when.timestamp()", {"when": AMBIGUOUS_HOUR}) == AMBIGUOUS_HOUR.timestamp()
 
 
+@pytest.mark.once
 def test_host_objects_arrive_plain(make):
     person = Person(name="A", born=dt.date(2000, 1, 2), scores={1: 0.5}, site="https://example.com/")
     value = [Team(person, Colour.RED), pd.Index(range(3)), np.int64(3), pd.Timestamp("2026-01-02"), pd.NA]
@@ -54,6 +56,7 @@ def test_host_objects_arrive_plain(make):
     assert exactly(box("[value, give()]", {"value": value})) == exactly([plain, plain])
 
 
+@pytest.mark.once
 def test_guest_objects_arrive_plain(make):
     box = make(packages=["numpy"])
     code = """
@@ -66,6 +69,7 @@ SUBMIT([numpy.arange(2000), numpy.float32(0.5), Row(numpy.int64(3)), Pair(1, Lev
     assert exactly(box(code).output["output"]) == exactly([list(range(2000)), 0.5, {"n": 3}, (1, 1), {"a": 2}])
 
 
+@pytest.mark.once
 def test_anything_else_is_refused_with_its_type_and_place(make):
     numbers = iter([1, 2])
     box = make({"keep": lambda *args, **kwargs: None, "give": lambda: {"rows": [numbers]}})
@@ -81,6 +85,7 @@ def test_anything_else_is_refused_with_its_type_and_place(make):
     assert box("x") == 1 and list(numbers) == [1, 2]
 
 
+@pytest.mark.once
 def test_inputs_are_assigned_afresh_at_every_step(box):
     rows = [{"n": 1, "tags": ({"a"},)} for _ in range(5000)]
     for _ in range(3):
@@ -94,6 +99,7 @@ def test_inputs_are_assigned_afresh_at_every_step(box):
         assert exactly(box("rows[-1]['n']", {"rows": rows})) == exactly(number)
 
 
+@pytest.mark.once
 def test_an_input_that_is_no_longer_passed_stays_bound(box):
     box("xs.append(2)", {"xs": [1]})
     assert box("xs") == [1, 2]
@@ -106,6 +112,7 @@ def test_large_values_cross_both_ways(make):
     assert box("echo(text) == text and text", {"text": text}) == text
 
 
+@pytest.mark.once
 def test_nesting_is_limited_to_200_levels(make):
     box = make({"echo": lambda value: value, "give": lambda: nested(201)})
     assert box("echo(deep)", {"deep": nested(200)}) == nested(200)
@@ -115,6 +122,7 @@ def test_nesting_is_limited_to_200_levels(make):
         assert "200 levels" in error_of(box, code)
 
 
+@pytest.mark.once
 def test_sizes_past_the_limits_are_refused(make):
     box = make({"keep": lambda value: None, "give": lambda: ["x" * MiB] * 257})
     with terminal("too large.*256 MiB"):

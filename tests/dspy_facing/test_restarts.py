@@ -5,6 +5,7 @@ import signal
 
 import dspy
 import psutil
+import pytest
 
 from sandbox_rlm import SandboxInterpreter
 from tests.support import Scripted, eventually, needs_dspy_35, run_rlm
@@ -48,6 +49,7 @@ def test_typed_inputs_tools_and_paid_results_are_there_after_a_crash(factory):
 
 
 @needs_dspy_35
+@pytest.mark.once
 def test_sub_agents_work_after_a_crash_here_or_in_a_nested_sandbox(factory):
     result = run_rlm(
         "n -> answer",

@@ -47,6 +47,7 @@ def test_a_call_with_tools_models_and_a_recovered_error(factory):
     assert shown == "['A', 'B', 'C']"
 
 
+@pytest.mark.once
 def test_the_prompt_carries_the_instructions(factory_with):
     rlm = dspy.RLM("n -> answer", interpreter_factory=factory_with(files={"sales.csv": b""}))
     assert "'sales.csv'" in rlm.generate_action.signature.instructions
@@ -128,6 +129,7 @@ def test_the_configured_factory_threaded_evaluate_and_async_calls(factory):
         assert [result.answer for result in asyncio.run(concurrently())] == [2, 4, 6]
 
 
+@pytest.mark.once
 def test_a_program_can_be_copied_saved_and_loaded(factory_with, tmp_path):
     rlm = dspy.RLM("n -> answer: int", interpreter_factory=factory_with(env={"FACTOR": "3"}))
     rlm.save(tmp_path, save_program=True)
@@ -136,12 +138,14 @@ def test_a_program_can_be_copied_saved_and_loaded(factory_with, tmp_path):
             assert program(n=2).answer == 6
 
 
+@pytest.mark.once
 def test_flex(factory):
     with dspy.context(lm=Scripted()):
         assert dspy.Flex("question -> answer", interpreter_factory=factory)(question="?").answer == "from the model"
 
 
 @needs_dspy_35
+@pytest.mark.once
 def test_a_pool_hands_out_started_sandboxes(factory):
     made = []
     with dspy.InterpreterPool(lambda: made.append(factory()) or made[-1]) as pool:

@@ -13,6 +13,7 @@ ASK = ["service_logs", "--question", "Anything?", "--model"]
 
 
 @pytest.mark.parametrize("name", ["service_logs", "incidents", "data_report"])
+@pytest.mark.once
 def test_a_model_that_fails_mid_run_ends_in_its_message(example, server, backend, name):
     server.steps = ["print(6 * 7, 'so far')"]
     output = example(name, "--backend", backend, "--model", server.model, status=1)
@@ -70,6 +71,7 @@ def test_guest_text_stays_text(example, server):
     assert not {"\x1b", "\x9b"} & set(output)
 
 
+@pytest.mark.once
 def test_output_appears_while_the_step_runs_and_ctrl_c_ends_quietly(server, backend, tmp_path):
     server.steps = ["import time\nprint(6 * 7, 'so far')\ntime.sleep(3600)"]
     command = [sys.executable, PROJECT / "examples/service_logs.py", "--backend", backend, "--model", server.model]

@@ -14,6 +14,7 @@ def folder(tmp_path):
     return tmp_path / "my exports"
 
 
+@pytest.mark.once
 def test_the_script_totals_and_draws_the_sample(example, backend, folder, tmp_path):
     write_sales(folder)
     rows = [row for path in folder.iterdir() for row in csv.DictReader(path.read_text().splitlines())]

@@ -17,6 +17,7 @@ def result_in(folder):
     return result, {name for name, check in result["checks"].items() if not check["passed"]}
 
 
+@pytest.mark.once
 def test_the_script_labels_and_counts(example, backend, tmp_path):
     assert "Model: scripted" in example("incidents", "--backend", backend)
     result, failed = result_in(tmp_path)

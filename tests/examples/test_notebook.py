@@ -37,6 +37,7 @@ def test_it_is_stored_without_outputs():
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
 
 
+@pytest.mark.once
 def test_it_runs_inside_the_kernels_loop(run_notebook, backend):
     output = run_notebook()
     assert f"backend={backend} " in output
@@ -46,6 +47,7 @@ def test_it_runs_inside_the_kernels_loop(run_notebook, backend):
     assert re.search(r"region +Americas +Asia +Europe", output) and "Image object" in output
 
 
+@pytest.mark.once
 def test_a_failing_model_stops_it(run_notebook, server, monkeypatch):
     monkeypatch.setenv("EXAMPLE_MODEL", server.model)
     with pytest.raises(CellExecutionError, match="This key has been revoked"):

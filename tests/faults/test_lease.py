@@ -37,6 +37,7 @@ def test_steps_send_no_renewals(cloud, provider):
     assert renewals(provider) == []
 
 
+@pytest.mark.once
 def test_a_sandbox_lives_for_sandbox_timeout_after_its_last_step(cloud, provider):
     box = cloud(sandbox_timeout=2)
     box("x = 1")
@@ -65,6 +66,7 @@ def test_e2bs_cap_on_a_sandbox_is_named_and_superserves_on_a_connection_is_outli
     assert box("import time; time.sleep(2.5); 1") == 1
 
 
+@pytest.mark.once
 def test_renewals_that_all_fail_are_named(cloud, provider):
     provider.fail("renew", 500, times=None)
     with terminal("expired because its lease could not be renewed"):
@@ -93,6 +95,7 @@ def test_only_a_sandbox_that_expired_unused_is_replaced(cloud, provider):
         written("1")
 
 
+@pytest.mark.once
 def test_a_crashed_hosts_sandbox_ends_with_its_lease(provider):
     script = """
         import os, sys, sandbox_rlm

@@ -115,6 +115,7 @@ def test_dspy_is_shipped_once_even_if_the_disk_was_full_at_first(remote, provide
     assert box("import dspy; dspy.__version__") == dspy.__version__
 
 
+@pytest.mark.once
 def test_shipping_does_not_count_against_the_step_but_what_follows_does(remote, provider):
     box = remote(execution_timeout=1, on_timeout="interrupt")
     box("import importlib.metadata, tarfile, time\nextract = tarfile.TarFile.extractall")
@@ -145,6 +146,7 @@ def test_a_model_whose_import_fails_is_told_why_and_can_go_on(remote, no_index, 
 
 
 @needs_dspy_35
+@pytest.mark.once
 def test_the_bridge_works_after_a_look_for_dspy_and_an_interrupted_import(provider):
     provider.fail("upload", "ok", delay=0.4)
     steps = (

@@ -39,6 +39,7 @@ def test_the_guest_holds_one_copy_of_an_input(box):
     assert box(count.replace("thing[:1] == [marker]", "len(thing) == 1 and thing[0] == marker")) == 1
 
 
+@pytest.mark.once
 def test_output_is_streamed_only_on_request_and_an_endless_print_becomes_a_trickle(cloud, provider):
     code = "import time\nuntil = time.time() + 1\nwhile time.time() < until: print('x' * 9999)"
     for options, most in (({}, 1.5e6), ({"on_output": len}, 5e6)):
@@ -74,6 +75,7 @@ MEASURE = """
 
 
 @pytest.mark.parametrize("shape", ["line * 10**6", "[line * 10**4 + str(n) for n in range(100)]"])
+@pytest.mark.once
 def test_100_mb_of_text_fits_a_small_guest(provider, shape):
     script = f"""{MEASURE}
     line = 'x' * 99 + '\\n'
@@ -86,6 +88,7 @@ def test_100_mb_of_text_fits_a_small_guest(provider, shape):
     assert host < 300e6 and guest < 350e6
 
 
+@pytest.mark.once
 def test_a_large_file_is_streamed_both_ways(provider, tmp_path):
     with (tmp_path / "large").open("wb") as file:
         file.truncate(500_000_000)
@@ -103,6 +106,7 @@ def test_a_large_file_is_streamed_both_ways(provider, tmp_path):
     copy.unlink()
 
 
+@pytest.mark.once
 def test_a_slow_upload_says_so_and_a_quick_one_does_not(cloud, provider, caplog):
     box = cloud()
     assert box("len(text)", {"text": "x" * 100_000}) == 100_000 and "Uploading" not in caplog.text
