@@ -43,7 +43,7 @@ def test_command(local, name):
 
 
 def test_tmp_works_or_the_error_names_a_place_that_does(local, mode):
-    code = "open('/tmp/x', 'w').close()"
+    code = "open('/tmp/written-by-the-guest', 'w').close()"
     if mode == "namespaces":
         local(code)
         code = "open('/usr/x', 'w')"
