@@ -4,6 +4,7 @@ No module or class of DSPy's is changed.
 """
 
 import functools
+import importlib.util
 import inspect
 import json
 import sys
@@ -151,6 +152,13 @@ def read_as_flex_will(caller: Caller | None, result: str) -> None:
 def is_own_import(code: str) -> bool:
     """If this step fails recoverably, DSPy logs a warning and carries on without the types that the call needs."""
     return code == "import dspy"
+
+
+def finish_importing() -> str:
+    """Code for the guest. `import dspy` loads little, and would leave most of the work to a call's first step."""
+    if not importlib.util.find_spec(BRIDGE):
+        return "pass"
+    return f"if 'dspy' in __import__('sys').modules: __import__({BRIDGE!r})"
 
 
 def may_start_sandboxes(tool_name: str) -> bool:

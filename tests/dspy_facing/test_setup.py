@@ -51,6 +51,12 @@ def test_a_sandbox_that_expired_with_only_its_setup_done_is_replaced(interpreter
 
 
 @needs_dspy_35
+def test_importing_dspy_also_loads_what_a_call_will_need_of_it(interpreters):
+    is_loaded = "import sys; 'dspy.primitives.sandbox_guest' in sys.modules"
+    assert interpreters(setup="import dspy")(is_loaded) and not interpreters(setup="import json")(is_loaded)
+
+
+@needs_dspy_35
 def test_a_pool_hands_out_sandboxes_that_have_imported_dspy():
     factory = SandboxInterpreter.factory(setup="import dspy; ask = dspy.Predict('q -> answer')")
     steps = "import os; os._exit(1)", "SUBMIT(ask(q='?').answer)"

@@ -9,7 +9,7 @@ _PACKAGE = "_sandbox_rlm"  # not our own name, which the guest may have installe
 
 
 def main(modules: dict[str, str | CodeType], name: str, shut_sockets: bool, attempt: int | None) -> None:
-    sys.meta_path.append(_MemoryImporter({"__init__.py": "", **modules}))
+    sys.meta_path.insert(0, _MemoryImporter({"__init__.py": "", **modules}))
     directory = _make_directory(name)
     if shut_sockets:
         try:

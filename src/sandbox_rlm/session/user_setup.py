@@ -5,7 +5,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from ..dspy_internals import Caller
+from ..dspy_internals import Caller, finish_importing
 from ..lifecycle import Ended
 from ..options import Options
 from .step import Result, Step, StepFailed, WorkerDied
@@ -28,8 +28,9 @@ def table_libraries(source: str) -> list[str]:
 
 def run(run_step: Callable[[Step, Options], Result], options: Options, until: float) -> Step:
     """Gives the step, for a restarted worker to run again. It has no tools, since a pool starts before any call."""
-    # The last line keeps the value of a final expression from being sent.
-    step = Step(f"{options.setup}\npass", {}, None, {}, lambda *_: None, Caller(is_setup=True, locals={}))
+    # The last line also keeps the value of a final expression from being sent.
+    code = f"{options.setup}\n{finish_importing()}"
+    step = Step(code, {}, None, {}, lambda *_: None, Caller(is_setup=True, locals={}))
     limits = dataclasses.replace(options, execution_timeout=max(until - time.monotonic(), 0.01), on_timeout="interrupt")
     too_slow = f"The setup code did not finish within start_timeout ({options.start_timeout:g} s). Raise that."
     try:
