@@ -88,6 +88,7 @@ def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):
     assert saved(tmp_path / "out", box) == files | {"empty/now": b"3", "last": b"4"}
 
 
+@pytest.mark.once
 def test_files_left_open_arrive_whole_or_hold_up_the_answer(make, tmp_path):
     box = make(output_dir=tmp_path)
     box("""

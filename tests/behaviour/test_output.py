@@ -37,6 +37,7 @@ def test_characters_that_other_programs_take_for_line_ends_survive(repl):
     assert repl("print('€' * 50000 + '\\u2028\\r\\x1c\\x00\\t,\\t')") == "€" * 50000 + "\u2028\r\x1c\x00\t,\t"
 
 
+@pytest.mark.once
 def test_huge_output_keeps_its_head_and_tail(repl):
     output = repl("print('head')\nfor _ in range(200): print('x' * 10**6)\nprint('tail')")
     assert output.startswith("head\n") and output.endswith("\ntail")
@@ -45,6 +46,7 @@ def test_huge_output_keeps_its_head_and_tail(repl):
     assert error_of(repl, "print('z' * 10**7); 1 / 0").endswith("ZeroDivisionError: division by zero")
 
 
+@pytest.mark.once
 def test_a_traceback_shows_the_models_lines_and_no_others(make):
     repl = make({"fail": lambda: 1 / 0}, [{"name": "answer"}])
     repl("def f(r):\n    return r[3]")

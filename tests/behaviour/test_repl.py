@@ -76,6 +76,7 @@ def test_a_step_that_tries_to_leave_fails_recoverably(repl, code, error):
     assert repl("import sys; print(x, repr(sys.stdin.read()))") == "1 ''"
 
 
+@pytest.mark.once
 def test_mischief_in_one_step_does_not_reach_the_next(make):
     repl = make({"echo": lambda value: value}, [{"name": "answer"}])
     for code in [

@@ -45,6 +45,7 @@ def exists(box, path):
         return box.read_file(path) is not None
 
 
+@pytest.mark.once
 def test_each_kind_of_death_is_reported_with_its_output_and_cause(make):
     box = make({"tool": str})
     box("import os; finished = []")
@@ -152,6 +153,7 @@ def test_a_restore_that_did_not_finish_spoils_nothing(interpreters):
     assert box("paid_for") == 42
 
 
+@pytest.mark.once
 def test_a_file_arrives_although_the_worker_dies_before_it_can_say_so(box):
     box("import gc, os; link = next(o for o in gc.get_objects() if type(o).__name__ == 'Link'); send = link.send")
     box("link.send = lambda message, *rest: os._exit(1) if os.path.exists('sent.txt') else send(message, *rest)")
@@ -182,6 +184,7 @@ def test_a_variable_that_was_too_large_while_memory_was_short_is_saved_later(int
     assert "Lost" not in crash(box)
 
 
+@pytest.mark.once
 def test_a_death_between_steps_is_reported_by_the_next_before_it_runs_anything(make):
     ran = []
     box = make({"run": lambda: ran.append(1)})

@@ -9,6 +9,7 @@ from dspy import FinalOutput
 from tests.support import error_of, terminal
 
 
+@pytest.mark.once
 def test_a_database_lasts_across_steps(box):
     assert box.execute("import sqlite3\ndb = sqlite3.connect(':memory:')") is None
     assert "Cursor" in box.execute("db.execute('create table t (k text, v int)')")

@@ -69,6 +69,7 @@ def test_tools_are_read_at_every_step(box):
     assert "no tool named 'a'" in error_of(box, "old()")
 
 
+@pytest.mark.once
 def test_32_calls_run_at_once_and_the_rest_wait(make):
     together, running, most = threading.Barrier(32, timeout=60), set(), []
 
@@ -85,6 +86,7 @@ def test_32_calls_run_at_once_and_the_rest_wait(make):
     assert max(most) == 32
 
 
+@pytest.mark.once
 def test_tools_run_in_the_callers_context_even_inside_a_running_loop(make):
     user = contextvars.ContextVar("user")
 

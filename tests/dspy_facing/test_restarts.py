@@ -27,6 +27,7 @@ class Words(dspy.SandboxSerializable):
         return "Words"
 
 
+@pytest.mark.once
 def test_typed_inputs_tools_and_paid_results_are_there_after_a_crash(factory):
     asked = []
 

@@ -116,6 +116,7 @@ SUBMIT(answer=repr(seen))
         assert secret not in answer and not provider.saw(secret)
 
 
+@pytest.mark.once
 def test_the_configured_factory_threaded_evaluate_and_async_calls(factory):
     rlm = dspy.RLM("n -> answer: int")
     examples = [dspy.Example(n=n, answer=2 * n).with_inputs("n") for n in range(6)]

@@ -21,6 +21,7 @@ def test_the_generated_log_is_the_size_promised_and_its_answer_is_true():
     assert any("ERROR" in line for line in lines[: logs.first_line - 1])
 
 
+@pytest.mark.once
 def test_the_script_finds_the_outage(example, backend):
     output = example("service_logs", "--backend", backend)
     assert "Model: scripted" in output

@@ -46,6 +46,7 @@ def test_exit_deletes_the_sandbox(provider, ending):
     assert provider.sandboxes() == []
 
 
+@pytest.mark.once
 def test_a_forked_child_leaves_its_parents_sandbox_alone(backend):
     script = """
         import gc, os, sys, sandbox_rlm

@@ -124,6 +124,7 @@ def test_shipping_does_not_count_against_the_step_but_what_follows_does(remote, 
     assert message.startswith("imported\n") and "timed out" in message
 
 
+@pytest.mark.once
 def test_shipping_counts_against_start_timeout(remote, provider, monkeypatch):
     remote()("import pydantic_core")  # fills the cache
     (box := remote()).start()
@@ -188,6 +189,7 @@ def test_a_checkout_of_dspy_works_locally_and_stays_unreadable(no_index, tmp_pat
     assert run_python(script, env=os.environ | {"PYTHONPATH": str(checkout)}) == "True\nclosed\n"
 
 
+@pytest.mark.once
 def test_later_packages_prefer_the_hosts_versions_and_keep_the_guests(remote, provider, index, shipping, monkeypatch):
     for version in ("1.0", "2.0", "3.0"):
         make_wheel(index, "numpy", version)
@@ -207,6 +209,7 @@ def test_later_packages_prefer_the_hosts_versions_and_keep_the_guests(remote, pr
     assert "Name it in packages=" in error_of(box, "require('needy')")
 
 
+@pytest.mark.once
 def test_an_install_survives_its_workers_death_and_the_next(remote, provider, index, shipping):
     make_wheel(index, "first", files={"tool.py": "def main(): print('ran')"}, scripts="tool = tool:main")
     make_wheel(index, "numpy", files={"more.pth": "more", "more/extra.py": ""})
