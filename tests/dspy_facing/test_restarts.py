@@ -65,6 +65,12 @@ def test_sub_agents_work_after_a_crash_here_or_in_a_nested_sandbox(factory):
     assert result.answer == "from the model, from the model, 2"
 
 
+@pytest.mark.parametrize("first", ["x = 1", pytest.param("import dspy", marks=needs_dspy_35)])
+def test_the_report_names_nothing_that_dspy_bound(first):
+    result = run_rlm("n -> answer", SandboxInterpreter, first, CRASH, "SUBMIT('')", n=1)
+    assert result.trajectory[1]["output"].endswith("as they were after the last finished step.")
+
+
 def test_a_worker_that_died_in_the_pool_costs_the_model_no_step_of_dspys_set_up(standins):
     box = SandboxInterpreter(backend="e2b")
     worker = box("import os; os.getpid()")

@@ -104,10 +104,11 @@ class Checkpoint:
             as_of = header.step
         self._namespace.update({name: value for name, value in values.items() if name not in self._provided})
         missing = [name for name in names if name not in values]
+        remade = [name for name in missing if name in self._namespace and self._is_variable(name)]
         return {
             "as_of": as_of,
             "lost": [name for name in missing if name not in self._namespace],
-            "reset": [name for name in missing if self._is_variable(name) and name in self._namespace],
+            "reset": [name for name in remade if not dspy_internals.is_convenience(name, self._namespace[name])],
         }
 
     # Saving.

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import typing
 from typing import TYPE_CHECKING, Any
 
 from ..protocol.foreign import Rules
@@ -27,6 +28,11 @@ def reduce_prediction(value: Any) -> Any:
 def is_hidden_name(name: str) -> bool:
     """Python's own names, and those that DSPy's set-up makes. The model neither reads them nor misses them."""
     return name.startswith(("__", "_dspy", "_raw_"))
+
+
+def is_convenience(name: str, value: object) -> bool:
+    """DSPy binds `dspy` and a few names from `typing` for the model, and does so again in a new worker."""
+    return type(value).__name__ == "LazyDspy" or (name in typing.__all__ and getattr(typing, name) is value)
 
 
 def remove_import_hooks() -> None:
