@@ -19,6 +19,7 @@ from examples.samples import generate_logs
 from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.backends import KubernetesBackend
 from sandbox_rlm.backends.containers.base import DEFAULT_IMAGE
+from tests.benchmarks.soak import parse_one_at_a_time
 from tests.engines.cluster import Cluster
 from tests.support import Scripted, eventually
 
@@ -96,4 +97,5 @@ if __name__ == "__main__":
     parser.add_argument("context")
     parser.add_argument("--calls", type=int, default=200)
     logging.getLogger("sandbox_rlm").setLevel(logging.ERROR)
+    parse_one_at_a_time()
     cluster_soak(**vars(parser.parse_args()))

@@ -1,12 +1,14 @@
 """`make soak`: many whole calls that meet faults, then many steps in one session. Linux only."""
 
 import argparse
+import ast
 import collections
 import ctypes
 import gc
 import logging
 import os
 import random
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +37,18 @@ print('end', {ask})
 """
 KILL = "subprocess.{}(f'sleep {}; kill -9 {{os.getpid()}}', shell=True, start_new_session=True)"
 GUEST_MIB = "import os\n[int(open(f'/proc/{p}/statm').read().split()[1]) / 256 for p in (os.getppid(), os.getpid())]"
+
+
+def parse_one_at_a_time():
+    """DSPy parses each step. Before Python 3.11.8, two threads that parse at once can fail (CPython's gh-106905)."""
+    lock, parse = threading.RLock(), ast.parse
+
+    def parse_alone(*args, **kwargs):
+        with lock:
+            return parse(*args, **kwargs)
+
+    if sys.version_info < (3, 11, 8):
+        ast.parse = parse_alone
 
 
 def usage():
@@ -143,6 +157,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=BACKENDS)
     arguments = parser.parse_args()
     logging.getLogger("sandbox_rlm").setLevel(logging.ERROR)
+    parse_one_at_a_time()
     with StandIn("e2b") as e2b, StandIn("superserve") as superserve:
         os.environ.update(e2b.env | superserve.env)
         for backend, provider in zip(BACKENDS, (None, e2b, superserve), strict=True):
