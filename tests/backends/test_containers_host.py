@@ -4,6 +4,7 @@ import asyncio
 import os
 import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.backends import DockerBackend, KubernetesBackend, PodmanBackend, Throttled
 from sandbox_rlm.backends.containers import scripts
 from sandbox_rlm.backends.containers.program import Program, ignore
+from sandbox_rlm.backends.containers.quota import Quota
 from tests.support import terminal
 
 
@@ -58,3 +60,27 @@ def test_a_program_gets_its_arguments_and_input_unchanged_and_can_be_killed():
 
     asyncio.run(use())
     assert python.ask_blocking(echo, argument) == argument
+
+
+def test_after_a_refusal_calls_ask_for_a_pod_one_at_a_time(monkeypatch):
+    def is_refused():
+        try:
+            with quota.asking():
+                return False
+        except Throttled as error:
+            return str(error) == "full"
+
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("sandbox_rlm.backends.containers.quota.time", clock)
+    quota, now = Quota(), 0
+    with pytest.raises(Throttled), quota.asking():
+        assert not is_refused()
+        raise Throttled("full")
+    assert is_refused()
+    now = 2
+    with quota.asking():
+        assert is_refused()
+    assert not is_refused()
+    now = 100
+    with quota.asking():
+        assert not is_refused()

@@ -21,6 +21,7 @@ from ..base import BackendError, Listing, Sandbox, SandboxGone, Spec, Throttled,
 from . import manifests, scripts
 from .base import CHECK_THE_IMAGE, NEEDS_PYTHON, ContainerBackend, ContainerSandbox, check_name
 from .program import Diagnosis, Program
+from .quota import Quota
 
 _POLL_SECONDS = 0.3
 _ADMISSION_SECONDS = 2
@@ -55,9 +56,7 @@ _DIAGNOSES: Sequence[Diagnosis] = [
 # Once there is a sandbox, a cluster that does not answer is worth waiting for.
 _LATER_DIAGNOSES: Sequence[Diagnosis] = [(_UNREACHABLE, TryAgain, ""), *_DIAGNOSES]
 
-# The calls that wait for one quota share its last answer, since a kubectl for each would keep the host busy.
-_refusals: dict[str, tuple[float, str]] = {}
-_REFUSAL_SECONDS = 1
+_quotas: dict[str, Quota] = {}  # by the backend's settings, since each call has its own copy of the backend
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -91,6 +90,10 @@ class KubernetesBackend(ContainerBackend):
             raise TypeError(f"pod must hold only what JSON can: {error}.") from None
 
     async def create(self, spec: Spec) -> Sandbox:
+        with _quotas.setdefault(repr(self), Quota()).asking():
+            return await self._create(spec)
+
+    async def _create(self, spec: Spec) -> Sandbox:
         name = f"sandbox-rlm-{uuid.uuid4().hex[:16]}"
         template = manifests.pod(self, spec, self.pod)
         if self.runtime_class:
@@ -120,16 +123,9 @@ class KubernetesBackend(ContainerBackend):
 
     async def _try_out(self, kubectl: Program, pod: Mapping[str, Any]) -> str:
         """The pod's namespace, if it would be admitted. A Job would report a refusal only later, in an event."""
-        refused_at, refusal = _refusals.get(repr(self), (-math.inf, ""))
-        if time.monotonic() < refused_at + _REFUSAL_SECONDS:
-            raise Throttled(refusal)
         validate = f"--validate={str(bool(self.pod)).lower()}"  # it is slow, and only the user's settings need it
         options = ["--dry-run=server", validate, "--filename=-", "--output=jsonpath={.metadata.namespace}"]
-        try:
-            return await kubectl.ask("create", *options, stdin=json.dumps(pod))
-        except Throttled as error:
-            _refusals[repr(self)] = time.monotonic(), str(error)
-            raise
+        return await kubectl.ask("create", *options, stdin=json.dumps(pod))
 
     def list(self, tags: Mapping[str, str]) -> Sequence[Listing]:
         selector = ",".join(map("=".join, tags.items()))
