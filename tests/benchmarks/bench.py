@@ -9,6 +9,7 @@ import random
 import statistics
 import time
 from importlib import metadata
+from unittest import mock
 
 import dspy
 from dspy_monty_interpreter import MontyInterpreter
@@ -180,8 +181,7 @@ def cloud(provider):
 def clouds():
     figures = []
     for name in ("e2b", "superserve"):
-        with StandIn(name) as provider:
-            os.environ.update(provider.env)
+        with StandIn(name) as provider, mock.patch.dict(os.environ, provider.env):
             figures.append(cloud(provider))
     print(
         f"\n| Work at {RTT * 1000:g} ms round trip | E2B stand-in | Superserve stand-in | Target |\n|---|---|---|---|"

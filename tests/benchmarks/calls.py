@@ -115,8 +115,7 @@ def prepared_calls():
         prepared("Docker", "docker")
     sent = []
     for name, backend in (("E2B stand-in", "e2b"), ("Superserve stand-in", "superserve")):
-        with StandIn(backend) as provider:
-            os.environ.update(provider.env)
+        with StandIn(backend) as provider, mock.patch.dict(os.environ, provider.env):
             sent.append(prepared(name, backend, provider))
     verdict = "met" if max(sent) <= 100_000 else "MISSED"
     print("\n| Work | E2B stand-in | Superserve stand-in | Target |\n|---|---|---|---|")
