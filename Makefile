@@ -8,7 +8,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python examples/service_logs.py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 6 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -16,7 +16,8 @@ def spans(monkeypatch):
     exporter, sdk = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
     sdk.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr(trace, "_TRACER_PROVIDER", sdk)  # the public way cannot be undone
-    return exporter.get_finished_spans
+    # E2B's HTTP client adds spans of its own, if this is where it is first used.
+    return lambda: [span for span in exporter.get_finished_spans() if span.instrumentation_scope.name != "pyqwest"]
 
 
 def about(span):
