@@ -31,8 +31,9 @@ def is_hidden_name(name: str) -> bool:
 
 
 def is_convenience(name: str, value: object) -> bool:
-    """DSPy binds `dspy` and a few names from `typing` for the model, and does so again in a new worker."""
-    return type(value).__name__ == "LazyDspy" or (name in typing.__all__ and getattr(typing, name) is value)
+    """DSPy binds its stand-in for `dspy` and a few names from `typing`, and does so again in a new worker."""
+    is_stand_in = type(value).__name__ == "LazyDspy" or name.startswith("_Dspy")
+    return is_stand_in or (name in typing.__all__ and getattr(typing, name) is value)
 
 
 def remove_import_hooks() -> None:
