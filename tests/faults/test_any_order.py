@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import psutil
 from dspy import CodeExecutionError
@@ -19,15 +20,17 @@ def test_every_step_runs_at_most_once_and_finished_work_is_kept(provider):
     class Call(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
+            self.in_tool = threading.Lock()
             self.box = SandboxInterpreter({"during": self.during}, backend=provider.name)
             self.worker = self.box("import os, time; done = []; os.getpid()")
             self.asked, self.tool_calls, self.done = 0, [], []
             self.faults, self.is_dead, self.is_shut_down = [], False, False
 
         def during(self, n):
-            self.tool_calls.append(n)
-            for fault in self.faults:
-                getattr(self, fault)()
+            with self.in_tool:
+                self.tool_calls.append(n)
+                for fault in self.faults:
+                    getattr(self, fault)()
 
         @rule()
         def drop(self):
@@ -62,7 +65,9 @@ def test_every_step_runs_at_most_once_and_finished_work_is_kept(provider):
                 with terminal("shut down"):
                     self.box(code, {"n": self.asked})
             else:
-                self.check(self.text_of(code), could_run)
+                text = self.text_of(code)
+                with self.in_tool:  # a kill ends the step early, and the tool's other faults must not hit the next
+                    self.check(text, could_run)
             assert self.tool_calls.count(self.asked) == could_run
 
         def text_of(self, code):
