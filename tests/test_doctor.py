@@ -132,9 +132,14 @@ def test_a_lost_sandbox_fails_one_check_and_skips_those_that_need_it(provider, c
 
 
 @pytest.mark.once
-def test_a_silent_guest_fails_at_the_timeout(provider):
-    results = examine(provider.name, "state", "tool call", after="state", then=provider.silence_streams, timeout=3)
+def test_a_guest_that_stays_silent_fails_at_the_timeout(provider):
+    def silence_for_good():
+        provider.silence_streams()
+        provider.fail("run", 503, times=None)  # or the check would pass on a new connection
+
+    results = examine(provider.name, "state", "tool call", after="state", then=silence_for_good, timeout=5)
     assert having("failed", results) == ["tool call"] and provider.sandboxes() == []
+    assert "Lost the connection" in results["tool call"].detail
 
 
 @pytest.mark.parametrize("status", [500, 204], ids=["refused", "ignored"])
