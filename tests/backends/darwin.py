@@ -1,10 +1,12 @@
 """An imitation of macOS on Linux, for the launcher's branches that no Linux run reaches.
 
-It is as awkward as macOS where the launcher could trip: a child inherits no kqueue, and orphans are not adopted. Run as
-a script, it stands in for `sandbox-exec`. It says nothing about whether the real one accepts the profile.
+It is as awkward as macOS where the launcher could trip: a child inherits no kqueue, orphans are not adopted, and
+`(deny default)` does not hide other processes. Run as a script, it stands in for `sandbox-exec`. It says nothing about
+whether the real one accepts the profile.
 """
 
 import ctypes
+import errno
 import os
 import re
 import resource
@@ -16,6 +18,15 @@ import zlib
 
 # Inherited by every descendant and readable from outside, as membership of a sandbox is.
 _MARK = resource.RLIMIT_RTTIME
+# Run first in the sandbox. It answers only kern.procargs2 about the parent, with this error or none.
+_SYSCTL = """
+import ctypes, os, types
+def sysctl(name, length, *_):
+    assert name[:length] == [1, 49, os.getppid()]
+    ctypes.set_errno({error})
+    return -bool({error})
+ctypes.CDLL = lambda *_, **__: types.SimpleNamespace(sysctl=sysctl)
+"""
 
 
 def imitate(sandbox_exec):
@@ -96,6 +107,15 @@ def _usage(pid, flavour, usage):
     return 0
 
 
+def _hides_environments(profile):
+    """Either operation is enough to read one, and process-info is allowed unless it is denied by name."""
+    _, denial, rest = profile.rpartition("(deny process-info*)")
+    openings = ("(allow process-info*)", "(allow process-info-pidinfo)", "(target others)")
+    sysctl_prefixes = re.findall(r'\(sysctl-name-prefix "(.*?)"', profile)
+    by_sysctl = "(allow sysctl-read)" in profile or "kern.procargs2".startswith(tuple(sysctl_prefixes))
+    return bool(denial) and not by_sysctl and not any(opening in rest for opening in openings)
+
+
 def _sandbox_exec(arguments):
     source, flag, profile, *rest = arguments
     parameters = {}
@@ -114,6 +134,8 @@ def _sandbox_exec(arguments):
     seccomp.forgo_new_privileges()
     landlock.restrict(landlock.version(), list(parameters.values()), [parameters["WRITABLE"]])
     seccomp.install(syscalls.basic("network-outbound" in profile))
+    code = rest.index("-c") + 1
+    rest[code] = _SYSCTL.format(error=errno.EPERM if _hides_environments(profile) else 0) + rest[code]
     os.execv(rest[0], rest)
 
 

@@ -490,12 +490,16 @@ class TestInstallations:
 
 
 class TestMacos:
-    def test_the_launcher_runs_under_an_imitation(self, before_launch, tmp_path, secret, scratch):
+    @pytest.fixture
+    def imitation(self, tmp_path):
         sandbox_exec = tmp_path / "sandbox-exec"
         command = shlex.join([sys.executable, "-I", "-S", darwin.__file__, sandbox_rlm.__path__[0]])
         sandbox_exec.write_text(f'#!/bin/sh\nexec {command} "$@"')
         sandbox_exec.chmod(0o755)
-        before_launch(f"__import__('runpy').run_path({darwin.__file__!r})['imitate']({str(sandbox_exec)!r})")
+        return f"__import__('runpy').run_path({darwin.__file__!r})['imitate']({str(sandbox_exec)!r})"
+
+    def test_the_launcher_runs_under_an_imitation(self, before_launch, imitation, secret):
+        before_launch(imitation)
         code = f"""
             assert fails(open, {str(secret)!r}) and os.listdir() == []
             hoarder = subprocess.run([sys.executable, "-c", "held = b'x' * 2**27; input()"])
@@ -508,6 +512,14 @@ class TestMacos:
         with suppress(psutil.NoSuchProcess):
             stray = psutil.Process(int(guest.out))
             eventually(lambda: not alive(stray))
+
+    @pytest.mark.parametrize("edit", [("(deny process-info*)", ""), ('"kern.os"', '"kern."')])
+    def test_a_profile_that_exposes_environments_is_refused(self, before_launch, imitation, edit):
+        module = f"sys.modules[{macos.__name__!r}]"
+        before_launch(f"{imitation}; {module}._PROFILE = {module}._PROFILE.replace(*{edit!r})")
+        guest = run("print('ran')")
+        assert (guest.outcome, guest.out) == ("exit status 125", b"")
+        assert b"the environment of other processes" in guest.err
 
     def test_paths_stay_out_of_the_profile(self):
         plan = Plan("/root of it", [], {}, ['/odd") (allow default'], {}, network=False, memory=1)

@@ -5,19 +5,28 @@ import os
 import struct
 import sys
 
-from sandbox_rlm.backends.local import proof, scratch
+from sandbox_rlm.backends.local import macos_proof, proof, scratch
 from sandbox_rlm.backends.local.exits import kill
 from sandbox_rlm.backends.local.plan import Plan
 
 _SANDBOX_EXEC = "/usr/bin/sandbox-exec"
-# The sysctls are listed because kern.procargs2 would give away the environment of the user's other processes.
+# `(deny default)` leaves out the three denials that follow it. Fcntls 80 and 110, F_MAKECOMPRESSED and
+# F_TRANSFEREXTENTS, change a file through a descriptor that is open only for reading.
+# kern.procargs2 gives away the environment of the user's other processes if either process-info or sysctl-read allows
+# it, which is why the sysctls are listed. `writers` needs the list of process ids.
 # Java asks for its processor by writing one. The shared memory is that of multiprocessing, PyTorch and OpenMP.
 # macOS gives the pty extension only for terminals that the sandbox itself opened.
 _PROFILE = """
 (version 1)
 (deny default)
+(deny process-info*)
+(deny system-fcntl (fcntl-command 80 110))
+(deny mach-lookup (xpc-service-name-prefix ""))
 (allow process-fork process-exec file-read-metadata ipc-posix-sem)
-(allow signal process-info* (target same-sandbox))
+(allow signal (target same-sandbox))
+(allow process-info* (target self))
+(allow process-info* (target same-sandbox))
+(allow process-info-listpids)
 (allow sysctl-read
   (sysctl-name-prefix "hw.") (sysctl-name-prefix "machdep.cpu.") (sysctl-name-prefix "kern.os")
   (sysctl-name-prefix "kern.sysv.") (sysctl-name-prefix "sysctl.proc_")
@@ -75,10 +84,17 @@ class Confinement:
             raise OSError(f"{_SANDBOX_EXEC} is missing")
         if _libc.sandbox_check(os.getpid(), None, 0) == 1:
             raise OSError("this program is itself in a macOS sandbox, and one cannot be started inside another")
-        with open(proof.__file__, encoding="utf-8") as file:
-            check = [sys.executable, "-I", "-S", "-X", "utf8", "-c", file.read(), self._plan.root, str(port)]
+        source = _text(macos_proof.__file__) + _text(proof.__file__)
+        exposed = proof.refusal("a confined process was not forbidden to read the environment of other processes")
+        check = [sys.executable, "-I", "-S", "-X", "utf8", "-c", source]
+        check += [self._plan.root, str(port), exposed, str(proof.REFUSED)]
         os.chdir("/")  # Python asks for its working directory, which therefore has to be readable.
         os.execve(_SANDBOX_EXEC, [_SANDBOX_EXEC, *profile_arguments(self._plan), *check], {})
+
+
+def _text(path: str) -> str:
+    with open(path, encoding="utf-8") as file:
+        return file.read()
 
 
 def profile_arguments(plan: Plan) -> list[str]:
@@ -111,7 +127,7 @@ def guest_processes(plan: Plan, keeper: int, first: int) -> list[int]:
 
 
 def is_over_memory(plan: Plan, pids: list[int]) -> bool:
-    """This is the only cap: macOS does not apply RLIMIT_DATA to what malloc maps."""
+    """This is the only cap: macOS either ignores RLIMIT_DATA or counts reserved address space against it."""
     total = 0
     for pid in pids:
         usage = ctypes.create_string_buffer(_USAGE_SIZE)
