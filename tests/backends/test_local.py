@@ -21,7 +21,7 @@ import pytest
 
 import sandbox_rlm
 from sandbox_rlm.backends.base import Backend, BackendError, DiskFull, SandboxGone, Spec
-from sandbox_rlm.backends.local import LocalBackend, landlock, macos, policy, proof, sandbox
+from sandbox_rlm.backends.local import LocalBackend, environment, landlock, macos, policy, proof, sandbox
 from sandbox_rlm.backends.local.plan import Plan
 from tests.backends import darwin
 from tests.backends.kernels import NO_NAMESPACES, patch_launcher
@@ -520,6 +520,11 @@ class TestMacos:
         guest = run("print('ran')")
         assert (guest.outcome, guest.out) == ("exit status 125", b"")
         assert b"the environment of other processes" in guest.err
+
+    def test_matplotlib_is_kept_from_the_screen(self, monkeypatch):
+        grants = policy.Grants(network=False)
+        monkeypatch.setattr(sys, "platform", "darwin")
+        assert environment.guest_environment("/guest", 64, grants, {})["MPLBACKEND"] == "agg"
 
     def test_paths_stay_out_of_the_profile(self):
         plan = Plan("/root of it", [], {}, ['/odd") (allow default'], {}, network=False, memory=1)

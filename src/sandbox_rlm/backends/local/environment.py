@@ -14,6 +14,8 @@ _MACOS = {
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
     # With any proxy variable set, urllib does not ask the system for proxies, which is unsafe after a fork.
     "NO_PROXY": "localhost",
+    # matplotlib would choose its Cocoa backend, which aborts the process when it cannot reach the window server.
+    "MPLBACKEND": "agg",
     "LANG": "en_US.UTF-8",
 }
 

@@ -15,6 +15,7 @@ _SANDBOX_EXEC = "/usr/bin/sandbox-exec"
 # kern.procargs2 gives away the environment of the user's other processes if either process-info or sysctl-read allows
 # it, which is why the sysctls are listed. `writers` needs the list of process ids.
 # Java asks for its processor by writing one. The shared memory is that of multiprocessing, PyTorch and OpenMP.
+# matplotlib does without system_profiler, but fails to import if that runs and cannot list the fonts.
 # macOS gives the pty extension only for terminals that the sandbox itself opened.
 _PROFILE = """
 (version 1)
@@ -23,6 +24,7 @@ _PROFILE = """
 (deny system-fcntl (fcntl-command 80 110))
 (deny mach-lookup (xpc-service-name-prefix ""))
 (allow process-fork process-exec file-read-metadata ipc-posix-sem)
+(deny process-exec (literal "/usr/sbin/system_profiler"))
 (allow signal (target same-sandbox))
 (allow process-info* (target self))
 (allow process-info* (target same-sandbox))
