@@ -5,6 +5,7 @@ It is as awkward as macOS where the launcher could trip: a child inherits no kqu
 whether the real one accepts the profile.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -44,6 +45,19 @@ def imitate(sandbox_exec):
     macos._libc = types.SimpleNamespace(
         sandbox_check=_sandbox_check, proc_listallpids=_list_pids, proc_pid_rusage=_usage
     )
+
+
+def imitate_in_guest(monkeypatch):
+    """What `writers` meets under Python 3.12: no waitid, leases only for Apple's own programs, and libproc."""
+
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    libc = types.SimpleNamespace(proc_listchildpids=_list_children, proc_listpidspath=_list_holders)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.delattr(os, "waitid")
+    monkeypatch.setattr("fcntl.fcntl", refuse)
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: libc)
 
 
 class _IntType:
@@ -90,10 +104,38 @@ def _sandbox_check(pid, operation, flags, path=b""):
     return int(mark not in (resource.RLIM_INFINITY, _mark_of(path)))
 
 
-def _list_pids(pids, size):
-    found = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+def _all_pids():
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _fill(pids, size, found):
+    found = found[: size // 4]
     pids[: len(found)] = found
     return len(found)
+
+
+def _list_pids(pids, size):
+    return _fill(pids, size, _all_pids())
+
+
+def _list_children(parent, pids, size):
+    def is_child(pid):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as file:
+            return f"\nPPid:\t{parent}\n" in file.read()
+
+    return _fill(pids, size, list(filter(is_child, _all_pids())))
+
+
+def _list_holders(kind, _, path, flags, pids, size):
+    """Unlike the other two, it gives a number of bytes, and -1 for an error."""
+
+    def is_holder(pid):
+        with contextlib.suppress(OSError):
+            directory = b"/proc/%d/fd/" % pid
+            return any(os.path.realpath(directory + name) == path for name in os.listdir(directory))
+
+    assert (kind, flags) == (1, 0)
+    return 4 * _fill(pids, size, list(filter(is_holder, _all_pids()))) if os.path.exists(path) else -1
 
 
 def _usage(pid, flavour, usage):

@@ -23,6 +23,7 @@ import sandbox_rlm
 from sandbox_rlm.backends.base import Backend, BackendError, DiskFull, SandboxGone, Spec
 from sandbox_rlm.backends.local import LocalBackend, environment, landlock, macos, policy, proof, sandbox
 from sandbox_rlm.backends.local.plan import Plan
+from sandbox_rlm.guest import writers
 from tests.backends import darwin
 from tests.backends.kernels import NO_NAMESPACES, patch_launcher
 
@@ -525,6 +526,15 @@ class TestMacos:
         grants = policy.Grants(network=False)
         monkeypatch.setattr(sys, "platform", "darwin")
         assert environment.guest_environment("/guest", 64, grants, {})["MPLBACKEND"] == "agg"
+
+    def test_a_child_that_is_still_writing_is_found(self, monkeypatch, tmp_path):
+        with (tmp_path / "report").open("w") as file, monkeypatch.context() as patches:
+            with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file):
+                darwin.imitate_in_guest(patches)
+                assert writers.has_background_work()
+                assert writers.is_open_elsewhere(file.name, is_likely=True)
+            assert not writers.is_open_elsewhere(file.name, is_likely=True)
+            assert not writers.is_open_elsewhere(f"{tmp_path}/gone", is_likely=True)
 
     def test_paths_stay_out_of_the_profile(self):
         plan = Plan("/root of it", [], {}, ['/odd") (allow default'], {}, network=False, memory=1)

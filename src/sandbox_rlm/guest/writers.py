@@ -25,6 +25,7 @@ MAPPED = "mapped"  # whole, but it can change with no sign in its size or times
 _LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)  # outermost first
 _PASS_STRAIGHT_THROUGH = ("_io", "codecs", "contextlib", "encodings", "logging", "tempfile", "tqdm")
 _SQLITE = b"SQLite format 3\0"
+_PROC_ALL_PIDS = 1
 
 
 def open_for_writing(inodes: Collection[Inode]) -> dict[int, Inode]:
@@ -56,10 +57,8 @@ def is_open_elsewhere(path: str, is_likely: bool) -> bool:
 
 def _processes_holding(path: str) -> set[str]:
     if sys.platform == "darwin":
-        import subprocess
-
-        with contextlib.suppress(OSError):
-            return set(subprocess.run(["/usr/sbin/lsof", "-t", path], capture_output=True, text=True).stdout.split())
+        size, pids = _ask_libproc("proc_listpidspath", _PROC_ALL_PIDS, 0, os.fsencode(path), 0)
+        return set(map(str, pids[: size // 4]))  # this one counts bytes
     import glob
 
     holders = set()
@@ -80,10 +79,22 @@ def has_background_work() -> bool:
             if frame.f_code.co_filename.startswith("<step "):
                 return True
             frame = frame.f_back
-    with contextlib.suppress(ChildProcessError, AttributeError):  # macOS has no waitid before Python 3.13
+    if sys.platform == "darwin":  # it has no os.waitid before Python 3.13
+        count, _ = _ask_libproc("proc_listchildpids", os.getpid())
+        return count > 0
+    with contextlib.suppress(ChildProcessError):
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return True
     return False
+
+
+def _ask_libproc(function: str, *arguments: int | bytes) -> tuple[int, list[int]]:
+    """How much a function that lists processes wrote, and its buffer. Of two ids, one is another process's."""
+    import ctypes
+
+    pids = (ctypes.c_int * 2)()
+    written = getattr(ctypes.CDLL(None), function)(*arguments, pids, ctypes.sizeof(pids))
+    return max(written, 0), list(pids)
 
 
 class Flusher:
