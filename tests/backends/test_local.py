@@ -536,6 +536,16 @@ class TestMacos:
             assert not writers.is_open_elsewhere(file.name, is_likely=True)
             assert not writers.is_open_elsewhere(f"{tmp_path}/gone", is_likely=True)
 
+    def test_the_selected_xcode_is_readable(self, monkeypatch, tmp_path):
+        links = {tmp_path / "selected": "Xcode-beta.app/Contents/Developer", tmp_path / "odd": "private/Developer"}
+        for link, target in links.items():
+            (tmp_path / target).mkdir(parents=True)
+            link.symlink_to(target)
+        monkeypatch.setattr(policy, "_XCODE_LINKS", list(links))
+        monkeypatch.setattr(sys, "platform", "darwin")
+        granted = [path for path in policy._system_paths(network=False) if path.startswith(str(tmp_path))]
+        assert granted == [f"{tmp_path}/Xcode-beta.app/Contents"]
+
     def test_paths_stay_out_of_the_profile(self):
         plan = Plan("/root of it", [], {}, ['/odd") (allow default'], {}, network=False, memory=1)
         _, profile, *parameters = macos.profile_arguments(plan)

@@ -38,7 +38,10 @@ _MACOS = """
     /System/Library /System/Cryptexes /System/Volumes/Preboot/Cryptexes /Library/Apple /Library/Fonts
     /Library/Developer/CommandLineTools /Applications/Xcode.app /Library/Preferences/com.apple.dt.Xcode.plist
     /Library/Java/JavaVirtualMachines /var/db/dyld /var/db/timezone /var/select /opt/local/bin /opt/local/lib
+    /opt/local/libexec/openssl3/lib
 """
+# /usr/bin/git and its like run from the Xcode that these lead to, whatever its name.
+_XCODE_LINKS = ("/var/select/developer_dir", "/var/db/xcode_select_link")
 _HOMEBREW_HOMES = ("/opt/homebrew", "/usr/local", "/home/linuxbrew/.linuxbrew")
 _HOMEBREW = """
     Cellar bin lib opt share etc/ca-certificates etc/fonts
@@ -111,6 +114,9 @@ def _system_paths(network: bool) -> list[str]:
     paths = f"{_SYSTEM} {_MACOS if sys.platform == 'darwin' else _LINUX} {_NAME_RESOLUTION if network else ''}".split()
     paths += [f"{home}/{name}" for home in _HOMEBREW_HOMES for name in _HOMEBREW.split()]
     paths += [f"{home}/{name}" for homes in _JAVA_HOMES for home in glob.glob(homes) for name in _JAVA.split()]
+    if sys.platform == "darwin":
+        selected = map(os.path.realpath, _XCODE_LINKS)
+        paths += [os.path.dirname(path) for path in selected if path.endswith(".app/Contents/Developer")]
     paths.append("/etc/python{}.{}".format(*sys.version_info))  # Debian's sitecustomize
     return paths
 
