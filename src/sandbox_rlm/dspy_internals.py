@@ -23,12 +23,13 @@ from .values import simplify
 Tool = Callable[..., Any]
 
 _NESTED_CALL = "dspy.primitives.facade", "_run"
+_BRIDGE_START = "dspy.primitives.facade", "install"
 _RLM_START = "dspy.predict.rlm", "_prepare_serializable_vars"
 # The functions that call `execute`, and whether the code is set-up.
 _CALL_SITES = {
     ("dspy.predict.rlm", "_execute_code"): False,
     _RLM_START: True,
-    ("dspy.primitives.facade", "install"): True,
+    _BRIDGE_START: True,
     ("dspy.predict.flex.bridge", "forward"): False,
     _NESTED_CALL: False,
 }
@@ -48,6 +49,7 @@ class Caller:
 
     is_setup: bool  # the code is DSPy's own, and only prepares the REPL, so it can be run again
     locals: Mapping[str, Any]  # of its `forward`, if that is on this thread's stack
+    only_defines: bool = False  # in a new guest the code cannot fail, and DSPy does not read its result
 
 
 def caller(code: str, variables: Mapping[str, Any]) -> Caller | None:
@@ -60,7 +62,8 @@ def caller(code: str, variables: Mapping[str, Any]) -> Caller | None:
         is_setup = is_own_import(code) or any(name.startswith(("_raw_", "__dspy_spec")) for name in variables)
         return Caller(is_setup and not split_prelude(code)[0], {})
     forward = next((frame for frame in (nearest, *frames) if frame.f_code.co_name in ("forward", "aforward")), None)
-    return Caller(_CALL_SITES[site], forward.f_locals if forward else {})
+    only_defines = site == _BRIDGE_START and not is_own_import(code)
+    return Caller(_CALL_SITES[site], forward.f_locals if forward else {}, only_defines)
 
 
 @dataclass(frozen=True)

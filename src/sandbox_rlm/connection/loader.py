@@ -5,6 +5,7 @@ import functools
 import marshal
 import zlib
 from importlib import resources
+from types import CodeType
 from typing import NamedTuple
 
 from ..backends.base import Sandbox
@@ -18,7 +19,7 @@ sys.path = [entry for entry in sys.path if entry]
 import binascii, marshal, os, select, zlib
 {read_modules}
 boot = dict()
-exec(modules["guest/boot.py"], boot)
+exec(marshal.loads(zlib.decompress(modules["guest/boot.py"])), boot)
 boot["main"](modules, **{settings})
 """
 _FROM_STDIN = """\
@@ -26,7 +27,7 @@ data = b""
 while len(data) < {size}:
     more = select.select([0], [], [], 300)[0] and os.read(0, {size} - len(data))
     data += more or sys.exit("The host sent no code.")
-modules = marshal.loads(zlib.decompress(binascii.a2b_base64(data)))"""
+modules = marshal.loads(binascii.a2b_base64(data))"""
 _FROM_DISK = "with open({path!a}, 'rb') as file: modules = marshal.loads(file.read())"
 _SEALED_MODULES = "modules"
 _PORTABLE_MARSHAL = 4  # every Python from 3.4 reads it
@@ -47,6 +48,7 @@ def to_attach(sandbox: Sandbox, name: str, attempt: int, is_sealed: bool) -> Com
     settings = {
         "name": name,
         "shut_sockets": sandbox.must_shut_sockets,
+        "is_local": sandbox.is_local,
         "attempt": attempt if getattr(sandbox, "can_reattach", False) else None,
     }
     return Command(["-u", "-X", "utf8", "-c", _LOADER.format(read_modules=read_modules, settings=settings)], stdin)
@@ -60,15 +62,22 @@ def to_seal(directory: str) -> Command:
 
 @functools.cache
 def source(as_bytecode: bool) -> bytes:
-    """The guest's modules, as one line. Bytecode suits only the host's own Python, and saves a third of its start."""
-    modules: dict[str, object] = {}
+    """The guest's modules, as one line. Each is packed by itself, so that the guest unpacks only what it imports.
+
+    Bytecode suits only the host's own Python, and saves a third of its start.
+    """
+    texts = {"__init__.py": ""}
     for package in ("guest", "protocol"):
         for file in resources.files("sandbox_rlm").joinpath(package).iterdir():
             if file.name.endswith(".py"):
-                path, text = f"{package}/{file.name}", file.read_text(encoding="utf-8")
-                modules[path] = _compile(text, path) if as_bytecode else text
-    return base64.b64encode(zlib.compress(marshal.dumps(modules, _PORTABLE_MARSHAL))) + b"\n"
+                texts[f"{package}/{file.name}"] = file.read_text(encoding="utf-8")
+    modules = {path: _pack(_compile(text, path) if as_bytecode else text) for path, text in texts.items()}
+    return base64.b64encode(marshal.dumps(modules, _PORTABLE_MARSHAL)) + b"\n"
 
 
-def _compile(text: str, path: str) -> object:
+def _pack(module: str | CodeType) -> bytes:
+    return zlib.compress(marshal.dumps(module, _PORTABLE_MARSHAL))
+
+
+def _compile(text: str, path: str) -> CodeType:
     return compile(text, f"sandbox_rlm/{path}", "exec", dont_inherit=True, optimize=0)

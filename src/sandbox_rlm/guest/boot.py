@@ -1,21 +1,27 @@
 """The first code that the loader runs. It makes the guest's modules importable from memory, and starts the relay."""
 
+import gc
+import marshal
 import os
 import sys
+import zlib
 from importlib.machinery import ModuleSpec
-from types import CodeType, ModuleType
+from types import ModuleType
 
 _PACKAGE = "_sandbox_rlm"  # not our own name, which the guest may have installed
 
 
-def main(modules: dict[str, str | CodeType], name: str, shut_sockets: bool, attempt: int | None) -> None:
-    sys.meta_path.insert(0, _MemoryImporter({"__init__.py": "", **modules}))
+def main(modules: dict[str, bytes], name: str, shut_sockets: bool, is_local: bool, attempt: int | None) -> None:
+    gc.disable()  # until the imports are done, which make many objects and no garbage
+    sys.meta_path.insert(0, _MemoryImporter(modules))
     directory = _make_directory(name)
     if shut_sockets:
         try:
             _load("seccomp").shut_sockets()
         except (OSError, ImportError) as error:
             sys.exit(f"Cannot turn the network off ({error}). Use another template or backend, or set network=True.")
+    if not is_local:
+        _load("worker")  # before `Ready`, so that a Python which lacks a module fails the start
     if attempt is None:
         _load("relay").serve(directory, listener=None)
     else:
@@ -42,7 +48,7 @@ def _make_directory(name: str) -> str:
 
 
 class _MemoryImporter:
-    def __init__(self, modules: dict[str, str | CodeType]) -> None:
+    def __init__(self, modules: dict[str, bytes]) -> None:
         self._modules = modules
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
@@ -59,5 +65,5 @@ class _MemoryImporter:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         module.__file__ = f"sandbox_rlm/{module.__spec__.loader_state}"
-        code = self._modules[module.__spec__.loader_state]
+        code = marshal.loads(zlib.decompress(self._modules[module.__spec__.loader_state]))
         exec(compile(code, module.__file__, "exec") if isinstance(code, str) else code, vars(module))

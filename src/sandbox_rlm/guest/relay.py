@@ -8,6 +8,7 @@ says `Restart`.
 
 import binascii
 import contextlib
+import gc
 import math
 import os
 import select
@@ -15,7 +16,6 @@ import signal
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from ..protocol import errors
 from ..protocol.lines import ProtocolError
 from ..protocol.messages import (
     Answer,
@@ -49,7 +49,9 @@ _LOOK_AGAIN_SECONDS = 0.01
 
 
 def serve(directory: str, listener: "socket | None") -> NoReturn:
-    _Relay(directory, listener).serve()
+    relay = _Relay(directory, listener)
+    gc.enable()
+    relay.serve()
     os._exit(0)
 
 
@@ -137,6 +139,8 @@ class _Relay:
                     self._inbox.write(message.name, binascii.a2b_base64(memoryview(body)[1:-1]))
                     self._host.send(encode(Answer(message.id, False, [])))
                 except OSError as error:
+                    from ..protocol import errors  # nothing else here needs it, and it is slow to load
+
                     self._host.send(encode(Answer(message.id, True, []), errors.dumps_os_error(error)))
 
     def _pass_to_worker(self, line: bytes) -> None:

@@ -1,6 +1,7 @@
 """One worker as the relay sees it: a forked child in a process group of its own, and its pipes."""
 
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -10,7 +11,6 @@ from ..protocol.limits import MAX_LINE
 from ..protocol.lines import LineBuffer
 from .memory import Gauge
 from .phase import Phase
-from .worker import Worker
 
 SIGNALS_THAT_THE_RELAY_CATCHES = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _HIGHEST_DESCRIPTOR = 1024  # `select` takes none above it
@@ -113,6 +113,10 @@ class WorkerProcess:
             # It must not hold the provider's pipes, which would hide the end of a connection.
             for below, above in itertools.pairwise([2, *sorted(pipes), _HIGHEST_DESCRIPTOR]):
                 os.closerange(below + 1, above)
+            from .worker import Worker  # only now, so that the host can go on meanwhile
+
+            gc.freeze()
+            gc.enable()
             Worker(directory, gauge, self.phase, *pipes).serve()
         except BaseException as error:
             os.write(2, f"{error!r}\n".encode())

@@ -8,6 +8,7 @@ from ..connection import Connection
 from ..lifecycle import Ended, SnapshotManager
 from ..log import logger
 from ..options import Options
+from ..protocol.messages import NO_BODY
 from ..tracing import outcome_of
 from ..transfer.inputs import Inputs, are_trivial
 from ..transfer.packages import Packages
@@ -29,6 +30,8 @@ class Repl:
         self.connection = connection
         self.briefing = Briefing()
         self._introduction: tuple[str, ...] = ()
+        self._is_untouched = True  # no code has run in the guest
+        self._sent_ahead: Step | None = None
         self._packages = Packages(options.packages, connection)
         self._inputs = Inputs(connection, self.briefing.add)
         self._files = SessionFiles(connection, outputs, self.briefing)
@@ -61,6 +64,9 @@ class Repl:
         return save(self.connection, self._packages, self._files.held_back, snapshot)
 
     def execute(self, step: Step, options: Options) -> Result:
+        if self._is_untouched and step.caller and step.caller.only_defines and not step.turn:
+            return self._send_ahead(step, options)
+        self._collect_sent_ahead(options)
         self._introduction += step.introduction
         for note in step.introduction:
             self.briefing.add(note)
@@ -83,6 +89,7 @@ class Repl:
         self._files.fields.begin_step(step.turn)
         if are_trivial(step.variables):
             return
+        self._collect_sent_ahead(options)
         for _ in range(2):  # the first death may have another cause
             try:
                 finished = self._runner.run_quietly(step, options, self._recovery.worker)
@@ -114,6 +121,19 @@ class Repl:
         self._files.warn_of_losses()
         self._inputs.close()
         self._recovery.forget_all()
+        self._sent_ahead = None
+
+    def _send_ahead(self, step: Step, options: Options) -> Result:
+        """DSPy's first step can run while the model thinks."""
+        self._files.fields.begin_step(step.turn)
+        self._runner.send_ahead(step, options, self._recovery.worker)
+        self._is_untouched, self._sent_ahead = False, step
+        return Result("printed", "", NO_BODY)
+
+    def _collect_sent_ahead(self, options: Options) -> None:
+        step, self._sent_ahead = self._sent_ahead, None
+        if step and (result := self._run_or_recover(step, options)).outcome not in ("printed", "value"):
+            raise Ended(f"DSPy's set-up failed in the sandbox.\n{result.text}\n")
 
     def _run_or_recover(self, step: Step, options: Options) -> Result:
         while True:
@@ -129,6 +149,7 @@ class Repl:
             return result
 
     def _run(self, step: Step, options: Options) -> Result:
+        self._is_untouched = False
         self._files.fields.begin_step(step.turn)
         if not step.is_setup:
             self._inputs.keep_only(step.variables)

@@ -42,6 +42,12 @@ class StepRunner:
         self.last_altered: Sequence[str] = ()  # those of them that the step changed
         self._numbers = itertools.count(1)
         self._described_tools: object = {}
+        self._sent_ahead: tuple[Dispatch, Offer] | None = None
+
+    def send_ahead(self, step: Step, options: Options, worker: int) -> None:
+        """Begin a step and do not wait. The next `run` must be for this step, and gives its result."""
+        dispatch, _ = self._sent_ahead = self._prepare(step, options, worker)
+        self._connection.call(self.dispatcher.begin, dispatch)
 
     def run(self, step: Step, options: Options, worker: int) -> Finished:
         """Raises `WorkerDied` if that worker has died, or dies meanwhile."""
@@ -64,10 +70,10 @@ class StepRunner:
         self._connection.call(self.dispatcher.stop_if_asked)
 
     def _attempt(self, step: Step, options: Options, worker: int) -> Finished:
-        inputs = self._inputs.offer(step.variables)
-        if inputs.unsent and step.needs_all_inputs:
-            raise StepFailed("", f"The step did not run: its inputs could not be sent. {min(inputs.unsent.values())}")
-        dispatch = self._dispatch(step, inputs, options, worker)
+        sent_ahead, self._sent_ahead = self._sent_ahead, None
+        dispatch, inputs = (
+            sent_ahead if sent_ahead and sent_ahead[0].step is step else self._prepare(step, options, worker)
+        )
         try:
             self._begin_and_wait(dispatch)
         except Ended:
@@ -76,6 +82,12 @@ class StepRunner:
             self._stop_and_keep_the_work(dispatch, inputs)
             raise
         return self._settle(dispatch, inputs)
+
+    def _prepare(self, step: Step, options: Options, worker: int) -> tuple[Dispatch, Offer]:
+        inputs = self._inputs.offer(step.variables)
+        if inputs.unsent and step.needs_all_inputs:
+            raise StepFailed("", f"The step did not run: its inputs could not be sent. {min(inputs.unsent.values())}")
+        return self._dispatch(step, inputs, options, worker), inputs
 
     def _dispatch(self, step: Step, inputs: Offer, options: Options, worker: int) -> Dispatch:
         prelude, code = dspy_internals.split_prelude(step.code)

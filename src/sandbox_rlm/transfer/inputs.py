@@ -9,7 +9,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import values
 from ..connection import Connection
@@ -20,7 +20,7 @@ from ..protocol import batches, fingerprint
 from ..protocol.limits import MAX_INPUTS, KiB, MiB
 from ..protocol.messages import NO_BODY, Done
 from ..protocol.refusal import TooLarge, Unsendable
-from ..protocol.values import Packer
+from ..protocol.values import Packer, dumps
 from . import sizes
 from .uploads import ChunkedUpload
 
@@ -164,10 +164,15 @@ class Inputs:
 
 def are_trivial(variables: Mapping[str, Any]) -> bool:
     """Whether any guest can take these, so that trying would only cost a round trip."""
-    return all(
-        type(value) in (int, float, bool) or (type(value) is str and len(value) <= _LARGEST_INLINE)
-        for value in variables.values()
-    )
+
+    def refuse(value: object) -> NoReturn:
+        raise Unsendable(value, "it may need a package or a file")
+
+    try:
+        dumps(list(variables.values()), limit=_LARGEST_INLINE, simplify=refuse)
+    except (Unsendable, RuntimeError):  # the second if another thread is changing one
+        return False
+    return True
 
 
 def _is_unchanged(value: Any, mark: object) -> bool:
