@@ -72,6 +72,8 @@ class Span:
             self._span = self._tracer.latest = span
             self._as_current = use_span(span)
             self._as_current.__enter__()
+        else:
+            self._has_ended = True  # nobody is tracing
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -24,7 +24,7 @@ class Cell:
         parts: list[tuple[ast.Module | ast.Expression, str]] = [(tree, "exec")]
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
             tree.body.pop()
-            parts.append((ast.Expression(last.value), "eval"))
+            parts = [*(parts if tree.body else ()), (ast.Expression(last.value), "eval")]
         self._parts: list[types.CodeType] = [
             compile(part, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True) for part, mode in parts
         ]

@@ -4,7 +4,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from ..protocol.limits import HEARTBEAT_SECONDS, MiB
+from ..protocol.limits import HEARTBEAT_SECONDS, KiB, MiB
 from ..protocol.lines import ProtocolError
 from ..protocol.stream import Stream
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from socket import socket
 
 _MAX_BACKLOG = 8 * MiB
+_READ_SIZE = 64 * KiB  # a much larger buffer would be mapped afresh for each read
 
 
 class HostEnd:
@@ -49,7 +50,7 @@ class HostEnd:
             self._accept(self._listener)
         elif self._reads in readable:
             try:
-                if data := os.read(self._reads, MiB):
+                if data := os.read(self._reads, _READ_SIZE):
                     return self._stream.receive(data)
             except BlockingIOError:
                 return []

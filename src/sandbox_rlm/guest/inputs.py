@@ -12,7 +12,7 @@ from typing import Any
 
 from ..protocol import batches, fingerprint, plain, values
 from ..protocol.limits import KiB, MiB
-from ..protocol.messages import Execute
+from ..protocol.messages import NO_BODY, Execute
 from ..protocol.refusal import Unsendable
 from .inbox import Inbox, collector_paused
 from .memory import Gauge
@@ -64,7 +64,7 @@ class Inputs:
         """Raises `FileNotFoundError` if an original has been deleted, so that the host can send it again."""
         self.lacking = {}
         self._inputs = {name: held for name, held in self._inputs.items() if step.inputs.get(name) == held.version}
-        for name, source in (values.loads(body) or {}).items():
+        for name, source in values.loads(body).items() if body != NO_BODY else ():
             self._inputs.setdefault(name, _Input(step.inputs[name], source))
         for name in step.inputs:
             held = self._inputs.get(name)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
-from ..protocol.messages import NO_BODY, Answer, Execute, Message, Request, decode, encode
+from ..protocol.messages import NO_BODY, Answer, Execute, Message, Request, decode_trusted, encode
 from .memory import LOW_MEMORY
 
 
@@ -87,7 +87,7 @@ class Link:
     def _read(self) -> None:
         with open(self._reads, "rb") as lines:
             for line in lines:
-                message, body = decode(line[:-1])
+                message, body = decode_trusted(line[:-1])
                 if isinstance(message, Execute):
                     self.steps.put((message, body))
                 elif isinstance(message, Request):

@@ -28,6 +28,8 @@ class Printed:
         self._decoder.reset()
 
     def write(self, data: bytes) -> None:
+        if not data:
+            return
         self._kept.write(self._redraws.write(data))
         if self._batch is not None:
             self._batch.write(data)
@@ -49,6 +51,8 @@ class Printed:
     def end_step(self, last_text: str = "") -> str:
         """All that was printed since the last step ended, and then `last_text`."""
         self._batch = None
+        if not (self or last_text):
+            return ""
         self._kept.write(self._redraws.take_open_line())
         if last_text:
             self._kept.end_line()

@@ -30,6 +30,7 @@ from ..protocol.messages import (
     Restart,
     Upload,
     decode,
+    decode_trusted,
     encode,
     opening,
 )
@@ -125,7 +126,7 @@ class _Relay:
         self._memory = memory.Watch(self._gauge, self._worker.pid)
 
     def _obey(self, line: bytes) -> None:
-        message, body = decode(line)
+        message, body = decode_trusted(line)
         match message:
             case Interrupt() if self._step and self._step.number == message.step:
                 self._step.interrupt_at, self._step.kill_at = 0, time.monotonic() + message.grace
@@ -146,7 +147,7 @@ class _Relay:
     def _pass_to_worker(self, line: bytes) -> None:
         if self._worker:
             self._worker.send(line)  # first, so that it works while we read along
-        message, _ = decode(line)
+        message, _ = decode_trusted(line)
         pieces = message.pieces if isinstance(message, Answer) else []
         if self._worker is None:
             self._inbox.discard(pieces)

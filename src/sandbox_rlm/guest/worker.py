@@ -1,8 +1,8 @@
 """The process that runs model code. Steps run one at a time, on its main thread."""
 
+import _signal  # type: ignore[import-not-found]  # `signal.signal` is ten times as slow
 import builtins
 import contextlib
-import functools
 import os
 import signal
 import sys
@@ -71,8 +71,8 @@ class Worker:
     def _tidy_up(self) -> None:
         """Whatever can be done while the model thinks."""
         self._stdio.restore()
-        signal.signal(signal.SIGINT, self._on_signal)
-        signal.signal(memory.LOW_MEMORY, self._on_signal)
+        for number in (signal.SIGINT, memory.LOW_MEMORY):
+            _signal.signal(number, self._on_signal)
         self._importer.between_steps()
         self._checkpoint.forget_all_but_the_last()
 
@@ -88,9 +88,14 @@ class Worker:
         altered, changed_in_place = self._inputs.review()
         if changed_in_place:
             self._checkpoint.expect_any_change()  # a variable may hold a part of that input
-        done = Done(step.step, outcome, _clipped(text), outputs, self._importer.take_uncompiled())
-        done = done._replace(altered_inputs=altered, lacking_inputs=self._inputs.lacking)
-        send_once = functools.cache(lambda: self._link.send(done, body))
+        uncompiled, lacking = self._importer.take_uncompiled(), self._inputs.lacking
+        unsent = [Done(step.step, outcome, _clipped(text), outputs, uncompiled, altered, lacking)]
+
+        def send_once() -> None:
+            if unsent:
+                self._link.send(unsent[0], body)
+                unsent.clear()
+
         if step.checkpoint:
             self._checkpoint.save(step.step, cell, when_slow=send_once)
         send_once()
@@ -139,7 +144,8 @@ class Worker:
         if step.restore is not None:
             return "value", "", values.dumps(self._checkpoint.restore(step.restore, step.restore_imports))
         self._reserve.hold()
-        exec(step.prelude, self._namespace)
+        if step.prelude:
+            exec(step.prelude, self._namespace)
         value, as_text = cell.run(self._namespace), step.fields is not None
         return _present(None if as_text and self._charts.save_if_figure(value) else value, as_text=as_text)
 
@@ -188,6 +194,8 @@ def _present(value: Any, *, as_text: bool) -> Outcome:
 
 
 def _clipped(text: str) -> str:
+    if not text:
+        return text
     clip = Clip()
     clip.write(text.encode(errors="backslashreplace"))
     return clip.take().decode(errors="replace")

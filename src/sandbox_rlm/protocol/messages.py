@@ -163,19 +163,23 @@ def opening(kind: type) -> bytes:
 
 def decode(line: bytes, longest_fields: int | None = None) -> tuple[Message, bytes]:
     """A line's message, with the type of every field checked, and its unread body."""
-    tab = line.find(b",\t", 0, longest_fields)
     try:
-        if tab < 0 or not line.startswith(b"[") or not line.endswith(b"]"):
-            raise ValueError
-        fields = json.loads(line[1:tab].decode())
-        kind, checks = _SHAPES[fields.pop("type")]
-        message = kind(**fields)
-        for fits, value in zip(checks, message, strict=True):
+        message, body = decode_trusted(line, longest_fields)
+        for fits, value in zip(_CHECKS[type(message)], message, strict=True):
             if not fits(value):
                 raise ValueError
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise ProtocolError(f"a line that is not a message: {line[:80]!r}") from None
-    return message, line[tab + 2 : -1]
+    return message, body
+
+
+def decode_trusted(line: bytes, longest_fields: int | None = None) -> tuple[Message, bytes]:
+    """For a line from the host, whose fields need no checks."""
+    tab = line.find(b",\t", 0, longest_fields)
+    if tab < 0 or not line.startswith(b"[") or not line.endswith(b"]"):
+        raise ValueError
+    fields = json.loads(line[1:tab].decode())
+    return _KINDS[fields.pop("type")](**fields), line[tab + 2 : -1]
 
 
 def _check_for(annotation: Any) -> Callable[[Any], bool]:
@@ -193,7 +197,5 @@ def _check_for(annotation: Any) -> Callable[[Any], bool]:
 
 
 _write_json = json.JSONEncoder(separators=(",", ":")).encode
-_SHAPES = {
-    kind.__name__: (kind, [_check_for(annotation) for annotation in kind.__annotations__.values()])
-    for kind in get_args(Message)
-}
+_KINDS = {kind.__name__: kind for kind in get_args(Message)}
+_CHECKS = {kind: [_check_for(annotation) for annotation in kind.__annotations__.values()] for kind in _KINDS.values()}
