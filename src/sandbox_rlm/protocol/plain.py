@@ -4,7 +4,7 @@ import datetime as dt
 import functools
 import sys
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from .limits import MAX_INPUTS
 from .refusal import TooLarge, Unsendable
@@ -26,6 +26,7 @@ _BASES: dict[type, Any] = {
 }
 _ARRAYS = [("pandas", "Index"), ("pandas.api.extensions", "ExtensionArray"), ("array", "array")]
 _NOT_THE_AUTHORS = ("pydantic.", "dspy.", "sandbox_rlm.")
+_UNSET = object()
 _TOO_FINE = "Python's dates and times cannot hold it exactly. Round it to microseconds, or convert it to a string."
 
 
@@ -34,6 +35,12 @@ class Tagged:
 
     def __init__(self, kind: str, of: Any) -> None:
         self.kind, self.of = kind, of
+
+
+class _Layout(NamedTuple):
+    declared: list[tuple[str, str, Any]]  # each field's key, its attribute, and its `exclude_if`
+    computed: list[tuple[str, str]]
+    is_root: bool
 
 
 def simplify(value: Any) -> Any:
@@ -122,34 +129,41 @@ def _from_numpy(value: Any) -> Any:
 def fields(value: Any, as_previewed: bool) -> Any:
     """A model's or dataclass's. The prompt previews pydantic's dump, with its computed fields and aliases."""
     kind: Any = type(value)
-    config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
-    by_alias = as_previewed and config.get("serialize_by_alias", False)
     if _has_own_serializer(kind):  # it may hide a secret, or undo what a validator does
         return kind.__pydantic_serializer__.to_python(
             value, by_alias=None if as_previewed else False, round_trip=not as_previewed, warnings=False
         )
-    if getattr(kind, "__pydantic_root_model__", False):
+    declared, computed, is_root = _layout(kind, as_previewed)
+    if is_root:
         return value.root
-    declared = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", {})
-    if hasattr(kind, "__dataclass_fields__"):
-        names = [field.name for field in sys.modules["dataclasses"].fields(value)]
-    else:
-        names = list(declared)
-    found = {
-        (by_alias and getattr(declared.get(name), "serialization_alias", None)) or name: getattr(value, name)
-        for name in names
-        if hasattr(value, name) and not _is_excluded(declared.get(name), getattr(value, name))
-    }
+    found = {}
+    for key, name, exclude_if in declared:
+        item = getattr(value, name, _UNSET)
+        if item is not _UNSET and not (exclude_if and exclude_if(item)):
+            found[key] = item
     found |= getattr(value, "__pydantic_extra__", None) or {}
-    if as_previewed and (decorators := getattr(kind, "__pydantic_decorators__", None)):
-        for name, computed in decorators.computed_fields.items():
-            found[(by_alias and computed.info.alias) or name] = getattr(value, name)
+    for key, name in computed:
+        found[key] = getattr(value, name)
     return found
 
 
-def _is_excluded(field: Any, value: object) -> bool:
-    condition = getattr(field, "exclude_if", None)
-    return getattr(field, "exclude", None) is True or bool(condition and condition(value))
+@functools.lru_cache(maxsize=256)
+def _layout(kind: Any, as_previewed: bool) -> _Layout:
+    """Worked out once for a class, since an input may hold a great many of it and is checked at every step."""
+    config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
+    by_alias = as_previewed and config.get("serialize_by_alias", False)
+    known = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", {})
+    is_dataclass = hasattr(kind, "__dataclass_fields__")
+    layout = _Layout([], [], getattr(kind, "__pydantic_root_model__", False))
+    for name in [field.name for field in sys.modules["dataclasses"].fields(kind)] if is_dataclass else known:
+        field = known.get(name)
+        if getattr(field, "exclude", None) is not True:
+            alias = by_alias and getattr(field, "serialization_alias", None)
+            layout.declared.append((alias or name, name, getattr(field, "exclude_if", None)))
+    if as_previewed and (decorators := getattr(kind, "__pydantic_decorators__", None)):
+        for name, computed in decorators.computed_fields.items():
+            layout.computed.append(((by_alias and computed.info.alias) or name, name))
+    return layout
 
 
 @functools.lru_cache(maxsize=256)
