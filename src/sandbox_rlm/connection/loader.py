@@ -19,7 +19,7 @@ sys.path = [entry for entry in sys.path if entry]
 import binascii, marshal, os, select, zlib
 {read_modules}
 boot = dict()
-exec(marshal.loads(zlib.decompress(modules["guest/boot.py"])), boot)
+exec(marshal.loads(modules["guest/boot.py"]), boot)
 boot["main"](modules, **{settings})
 """
 _FROM_STDIN = """\
@@ -27,7 +27,7 @@ data = b""
 while len(data) < {size}:
     more = select.select([0], [], [], 300)[0] and os.read(0, {size} - len(data))
     data += more or sys.exit("The host sent no code.")
-modules = marshal.loads(binascii.a2b_base64(data))"""
+modules = marshal.loads(zlib.decompress(binascii.a2b_base64(data)))"""
 _FROM_DISK = "with open({path!a}, 'rb') as file: modules = marshal.loads(file.read())"
 _SEALED_MODULES = "modules"
 _PORTABLE_MARSHAL = 4  # every Python from 3.4 reads it
@@ -62,7 +62,7 @@ def to_seal(directory: str) -> Command:
 
 @functools.cache
 def source(as_bytecode: bool) -> bytes:
-    """The guest's modules, as one line. Each is packed by itself, so that the guest unpacks only what it imports.
+    """The guest's modules, as one line. Each is marshalled by itself, so that the guest loads only what it imports.
 
     Bytecode suits only the host's own Python, and saves a third of its start.
     """
@@ -71,12 +71,12 @@ def source(as_bytecode: bool) -> bytes:
         for file in resources.files("sandbox_rlm").joinpath(package).iterdir():
             if file.name.endswith(".py"):
                 texts[f"{package}/{file.name}"] = file.read_text(encoding="utf-8")
-    modules = {path: _pack(_compile(text, path) if as_bytecode else text) for path, text in texts.items()}
-    return base64.b64encode(marshal.dumps(modules, _PORTABLE_MARSHAL)) + b"\n"
+    modules = {path: _marshal(_compile(text, path) if as_bytecode else text) for path, text in texts.items()}
+    return base64.b64encode(zlib.compress(_marshal(modules))) + b"\n"
 
 
-def _pack(module: str | CodeType) -> bytes:
-    return zlib.compress(marshal.dumps(module, _PORTABLE_MARSHAL))
+def _marshal(value: str | CodeType | dict[str, bytes]) -> bytes:
+    return marshal.dumps(value, _PORTABLE_MARSHAL)
 
 
 def _compile(text: str, path: str) -> CodeType:

@@ -29,19 +29,18 @@ def dismiss_relay() -> None:
         time.sleep(0.01)
 
 
-def compiled(path: str, packed: bytes) -> bytes:
-    text = marshal.loads(zlib.decompress(packed))
-    return zlib.compress(marshal.dumps(compile(text, f"sandbox_rlm/{path}", "exec")))
+def compiled(path: str, source: bytes) -> bytes:
+    return marshal.dumps(compile(marshal.loads(source), f"sandbox_rlm/{path}", "exec"))
 
 
 def seal(directory: str, size: str, code: str) -> None:
-    sources = marshal.loads(binascii.a2b_base64(sys.stdin.buffer.read(int(size))))
+    sources = marshal.loads(zlib.decompress(binascii.a2b_base64(sys.stdin.buffer.read(int(size)))))
     os.chdir(directory)
     dismiss_relay()
     for name in set(os.listdir()) - {"packages"}:
         (shutil.rmtree if os.path.isdir(name) else os.unlink)(name)
     with open(code, "wb") as file:
-        marshal.dump({path: compiled(path, packed) for path, packed in sources.items()}, file)
+        marshal.dump({path: compiled(path, source) for path, source in sources.items()}, file)
     for layer in glob.glob("packages/*"):
         compileall.compile_dir(layer, quiet=2, rx=re.compile(r"^packages/[^/]+/.+/tests/"))  # most of pandas is tests
 

@@ -4,7 +4,6 @@ import gc
 import marshal
 import os
 import sys
-import zlib
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -65,5 +64,5 @@ class _MemoryImporter:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         module.__file__ = f"sandbox_rlm/{module.__spec__.loader_state}"
-        code = marshal.loads(zlib.decompress(self._modules[module.__spec__.loader_state]))
+        code = marshal.loads(self._modules[module.__spec__.loader_state])
         exec(compile(code, module.__file__, "exec") if isinstance(code, str) else code, vars(module))
