@@ -1,5 +1,6 @@
 """Every test runs with both SDKs pointed at loopback stand-ins, unless `--hosted` names a real service."""
 
+import gc
 import os
 import re
 import signal
@@ -15,7 +16,7 @@ from tests import third_party
 from tests.engines import plugin as engines
 from tests.model_server import model_server
 from tests.standins import StandIn
-from tests.support import eventually
+from tests.support import PROJECT, eventually
 
 CLOUDS = ["e2b", "superserve"]
 KEYS = {"e2b": "E2B_API_KEY", "superserve": "SUPERSERVE_API_KEY"}
@@ -55,12 +56,17 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.module.__name__.startswith("tests.behaviour.")]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the tests import
+
+
 @pytest.fixture(scope="session", autouse=True)
 def standins(request):
     with pytest.MonkeyPatch.context() as environment:
         environment.setenv("SANDBOX_RLM_CACHE", str(request.config.cache.mkdir("archives")))
         environment.delenv("SANDBOX_RLM_BACKEND", raising=False)
         environment.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # hundreds of tests start a Python
+        environment.setenv("PYTHONPATH", str(PROJECT / "tests/child_python"), prepend=os.pathsep)
         environment.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")  # or DSPy downloads a price list
         if request.config.getoption("hosted"):
             yield {}
@@ -138,6 +144,12 @@ def box(make):
 def repl(make):
     """An interpreter as RLM sets it up: steps give text."""
     return make(output_fields=[{"name": "answer"}])
+
+
+@pytest.fixture
+def quick_heartbeats(monkeypatch):
+    """The host looks for heartbeats ten times as often as the guest sends them, and so soon gives a connection up."""
+    monkeypatch.setattr("sandbox_rlm.connection.transport.HEARTBEAT_SECONDS", 0.2)
 
 
 @pytest.fixture

@@ -132,7 +132,7 @@ def test_a_lost_sandbox_fails_one_check_and_skips_those_that_need_it(provider, c
 
 
 @pytest.mark.once
-def test_a_guest_that_stays_silent_fails_at_the_timeout(provider):
+def test_a_guest_that_stays_silent_fails_at_the_timeout(provider, quick_heartbeats):
     def silence_for_good():
         provider.silence_streams()
         provider.fail("run", 503, times=None)  # or the check would pass on a new connection

@@ -12,12 +12,6 @@ from tests.support import error_of, eventually, run_python, terminal
 MiB = 2**20
 
 
-@pytest.fixture
-def quick_heartbeats(monkeypatch):
-    """The host looks for heartbeats ten times as often as the guest sends them, and so soon gives a connection up."""
-    monkeypatch.setattr("sandbox_rlm.connection.transport.HEARTBEAT_SECONDS", 0.2)
-
-
 def test_a_step_goes_on_through_drops_with_its_output_and_tool_calls_once_each(cloud, provider, caplog):
     calls, live = [], []
     box = cloud({"drop": lambda n: calls.append(n) or provider.drop_streams()}, on_output=live.append)
