@@ -1,11 +1,10 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
+from tests.forked import run_script
 from tests.support import PROJECT
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
@@ -23,13 +22,13 @@ def code_in(page):
 
 
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
-def test_a_pages_code_runs(page, server, monkeypatch, tmp_path):
-    monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "dspy-cache"))
+def test_a_pages_code_runs(page, server, tmp_path):
     if page.name == "README.md":
         server.steps.append(README_STEP)
     server.steps += ["SUBMIT(answer=str(globals().get('sales', 'an answer')))"] * 2
     script = "\n".join(code_in(page))
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path)
+    (tmp_path / "page.py").write_text(script, encoding="utf-8")
+    done = run_script(tmp_path / "page.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     if page.name == "README.md":
         assert re.search(r"south +5 south missed its target", done.stdout)

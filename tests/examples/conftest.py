@@ -1,10 +1,8 @@
-"""Runs the examples as a user does: in a process of their own, from some other directory."""
-
-import subprocess
-import sys
+"""Runs each example in a process of its own, from some other directory."""
 
 import pytest
 
+from tests.forked import run_script
 from tests.support import PROJECT
 
 
@@ -20,8 +18,7 @@ def example(tmp_path):
     """Runs an example in `tmp_path`, checks its exit status, and gives all that it printed."""
 
     def run(name, *arguments, status=0):
-        command = [sys.executable, PROJECT / "examples" / f"{name}.py", *arguments]
-        done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=tmp_path, timeout=280)
+        done = run_script(PROJECT / "examples" / f"{name}.py", *arguments, cwd=tmp_path)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done.stdout + done.stderr
