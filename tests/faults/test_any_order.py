@@ -57,12 +57,14 @@ def test_every_step_runs_at_most_once_and_finished_work_is_kept(provider):
         def step(self, faults):
             self.asked += 1
             could_run = not (self.is_dead or self.is_shut_down)
-            self.faults = (
-                sorted(faults, key=lambda fault: fault == "interrupt") if could_run else []
-            )  # or it ends first
+            # The interrupt goes last, or the step would end before the others.
+            self.faults = sorted(faults, key=lambda fault: fault == "interrupt") if could_run else []
             code = STEP + "; time.sleep(60)" * ("interrupt" in self.faults)
             if self.is_shut_down or "shut_down" in self.faults:
                 with terminal("shut down"):
+                    if "kill" in self.faults:  # the death may be reported before the tool gets to the shutdown
+                        self.text_of(code)
+                        eventually(lambda: not self.in_tool.locked())
                     self.box(code, {"n": self.asked})
             else:
                 text = self.text_of(code)
