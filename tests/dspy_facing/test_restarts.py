@@ -11,6 +11,16 @@ from sandbox_rlm import SandboxInterpreter
 from tests.support import Scripted, eventually, needs_dspy_35, run_rlm
 
 CRASH = "import os; os._exit(1)"
+STOP_THE_FIRST_WORKER = """
+import glob, os, signal
+setpgid, here = os.setpgid, os.path.dirname(__file__)
+def setpgid_and_stop(pid, group):
+    setpgid(pid, group)
+    if pid == 0 and not glob.glob(f"{here}/*.pid"):
+        open(f"{here}/{os.getpid()}.pid", "w").close()
+        os.kill(os.getpid(), signal.SIGSTOP)
+os.setpgid = setpgid_and_stop
+"""
 
 
 class Words(dspy.SandboxSerializable):
@@ -77,3 +87,20 @@ def test_a_worker_that_died_in_the_pool_costs_the_model_no_step_of_dspys_set_up(
     os.kill(worker, signal.SIGKILL)
     eventually(lambda: not psutil.pid_exists(worker))
     assert run_rlm("bag -> answer: int", lambda: box, "SUBMIT(len(bag.words))", bag=Words()).answer == 3
+
+
+@needs_dspy_35
+@pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL], ids=["goes on", "dies"])
+def test_the_model_is_asked_while_dspys_set_up_is_on_its_way(fate, standins, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STOP_THE_FIRST_WORKER)
+    box = SandboxInterpreter(backend="e2b", env={"PYTHONPATH": str(tmp_path)})
+
+    class Model(Scripted):
+        def _use_example(self, messages):
+            worker = psutil.Process(int(eventually(lambda: next(tmp_path.glob("*.pid"), None)).stem))
+            eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+            worker.send_signal(fate)
+            return super()._use_example(messages)
+
+    step = "SUBMIT(f'{type(dspy).__name__} {sum(numbers)}')"
+    assert run_rlm("numbers -> answer", lambda: box, step, lm=Model(), numbers=[1, 2]).answer == "LazyDspy 3"

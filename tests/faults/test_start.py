@@ -190,6 +190,13 @@ def test_a_guest_whose_usual_places_are_not_writable_uses_another_or_says_so(clo
         cloud(env={"PYTHONPATH": str(tmp_path)}).start()
 
 
+@pytest.mark.once
+def test_a_python_that_lacks_a_module_fails_the_start(cloud, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['queue'] = None")
+    with terminal("(?s)did not start.*ModuleNotFoundError.*queue"):
+        cloud(env={"PYTHONPATH": str(tmp_path)}).start()
+
+
 def test_running_out_of_descriptors_names_the_limit_and_leaks_nothing(tmp_path):
     script = """
         import resource, threading, sandbox_rlm
