@@ -54,7 +54,9 @@ LIBRARIES = {
         forest = RandomForestClassifier(5, n_jobs=2, random_state=0).fit(x, x.ravel() > 20)
         assert list(forest.predict([[0], [39]])) == [False, True]
         large = numpy.ones(300_000)  # enough for joblib to hand it to its processes in shared memory
-        assert joblib.Parallel(n_jobs=2)(joblib.delayed(numpy.sum)(large) for _ in range(2)) == [300_000] * 2
+        assert joblib.Parallel(n_jobs=2)(joblib.delayed(numpy.sum)(large) for _ in range(9)) == [300_000] * 9
+        from sklearn.model_selection import cross_val_score
+        assert cross_val_score(forest, x, x.ravel() % 2, cv=5, n_jobs=2).shape == (5,)
     """,
     "plots and PDF": """
         import matplotlib.pyplot as plt, pypdf

@@ -34,6 +34,7 @@ class Importer:
             use_shared_bytecode(_SHARED, self._uncompiled)
         self._layers = Layers(inbox)
         self._layers.restore()
+        _keep_joblib_working()
         self._install_lock = threading.Lock()
         self._installing_thread: int | None = None
         # Classes made with pydantic are handed to DSPy, so both must see the same one.
@@ -85,6 +86,7 @@ class Importer:
             try:
                 self._installing_thread = threading.get_ident()
                 self._layers.install(name, pieces, list(with_commands))
+                _keep_joblib_working()
             finally:
                 self._installing_thread = None
 
@@ -199,6 +201,15 @@ def _after_loading(spec: Any, adjust: Callable[[ModuleType], None]) -> None:
         adjust(module)
 
     spec.loader.exec_module = load_and_adjust
+
+
+def _keep_joblib_working() -> None:
+    """If psutil is installed, joblib's processes measure themselves with it, and die where /proc cannot be read."""
+    try:
+        os.close(os.open("/proc/self/statm", os.O_RDONLY))
+    except OSError:
+        if sys.platform == "linux" and PathFinder.find_spec("psutil"):
+            os.environ.setdefault("JOBLIB_MULTIPROCESSING", "0")  # it then uses threads
 
 
 def _start_by_fork(multiprocessing: Any) -> None:
