@@ -55,8 +55,9 @@ LIBRARIES = {
         assert list(forest.predict([[0], [39]])) == [False, True]
         large = numpy.ones(300_000)  # enough for joblib to hand it to its processes in shared memory
         assert joblib.Parallel(n_jobs=2)(joblib.delayed(numpy.sum)(large) for _ in range(9)) == [300_000] * 9
-        from sklearn.model_selection import cross_val_score
-        assert cross_val_score(forest, x, x.ravel() % 2, cv=5, n_jobs=2).shape == (5,)
+        from sklearn.cluster import KMeans
+        from sklearn.model_selection import GridSearchCV
+        assert GridSearchCV(KMeans(), {"n_clusters": [1, 4]}, n_jobs=2).fit(x).best_params_ == {"n_clusters": 4}
     """,
     "plots and PDF": """
         import matplotlib.pyplot as plt, pypdf

@@ -60,6 +60,14 @@ def test_a_terminal_works_or_the_error_says_to_use_pipes(local, mode):
         assert local(f"{code}; os.read(ours, 99)").startswith(b"/dev/")
 
 
+def test_proc_works_or_the_error_says_what_to_use(local, mode):
+    for code in ("import psutil; psutil.Process().memory_info().rss", "len(open('/proc/self/status').read())"):
+        if mode == "no namespaces":
+            assert "use resource.getrusage()" in error_of(local, code)
+        elif mode == "namespaces":
+            assert local(code) > 0
+
+
 def test_the_error_from_a_manager_says_what_to_use(local):
     assert "Use a Queue" in error_of(local, "import multiprocessing; multiprocessing.Manager()")
 

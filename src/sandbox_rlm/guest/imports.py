@@ -12,7 +12,7 @@ from typing import Any
 
 from ..protocol import errors, values
 from ..protocol.messages import Need, Resume
-from . import dspy_internals, origin
+from . import dspy_internals, hidden_proc, origin
 from .bytecode import use_shared_bytecode
 from .inbox import Inbox
 from .layers import Layers, active_layers, forget_modules
@@ -34,7 +34,7 @@ class Importer:
             use_shared_bytecode(_SHARED, self._uncompiled)
         self._layers = Layers(inbox)
         self._layers.restore()
-        _keep_joblib_working()
+        hidden_proc.keep_joblib_to_threads()
         self._install_lock = threading.Lock()
         self._installing_thread: int | None = None
         # Classes made with pydantic are handed to DSPy, so both must see the same one.
@@ -43,6 +43,7 @@ class Importer:
         self._turn = 0
         self._adjustments: dict[str, Callable[[Any], None]] = {
             **adjustments,
+            **hidden_proc.adjustments(),
             "multiprocessing": _start_by_fork,
             "concurrent.futures.thread": origin.follow_pooled_work,
             dspy_internals.PREDICT: dspy_internals.keep_sub_agents_to_their_turn,
@@ -86,7 +87,6 @@ class Importer:
             try:
                 self._installing_thread = threading.get_ident()
                 self._layers.install(name, pieces, list(with_commands))
-                _keep_joblib_working()
             finally:
                 self._installing_thread = None
 
@@ -201,15 +201,6 @@ def _after_loading(spec: Any, adjust: Callable[[ModuleType], None]) -> None:
         adjust(module)
 
     spec.loader.exec_module = load_and_adjust
-
-
-def _keep_joblib_working() -> None:
-    """If psutil is installed, joblib's processes measure themselves with it, and die where /proc cannot be read."""
-    try:
-        os.close(os.open("/proc/self/statm", os.O_RDONLY))
-    except OSError:
-        if sys.platform == "linux" and PathFinder.find_spec("psutil"):
-            os.environ.setdefault("JOBLIB_MULTIPROCESSING", "0")  # it then uses threads
 
 
 def _start_by_fork(multiprocessing: Any) -> None:

@@ -33,6 +33,8 @@ def _advice(message: str, trace: str) -> str:
         return "This sandbox has no terminals to give. Use pipes, as in subprocess.run(..., capture_output=True).\n"
     if message == "EOFError\n" and "in Manager\n" in trace:
         return "A multiprocessing manager cannot start in this sandbox. Use a Queue, or a pool's results.\n"
+    if "psutil.AccessDenied" in message or "Permission denied: '/proc" in message:
+        return "This sandbox hides that part of /proc. For memory and CPU time, use resource.getrusage().\n"
     is_denied = "/" in message and any(denial in message for denial in _DENIALS)
     if is_denied or "unable to open database file" in message:
         places = f"the working directory or {os.environ.get('TMPDIR', '/tmp')}"
