@@ -49,7 +49,7 @@ class Caller:
 
     is_setup: bool  # the code is DSPy's own, and only prepares the REPL, so it can be run again
     locals: Mapping[str, Any]  # of its `forward`, if that is on this thread's stack
-    only_defines: bool = False  # in a new guest the code cannot fail, and DSPy does not read its result
+    only_defines: bool = False  # the code imports nothing of DSPy's, and DSPy does not read its result
 
 
 def caller(code: str, variables: Mapping[str, Any]) -> Caller | None:

@@ -104,3 +104,25 @@ def test_the_model_is_asked_while_dspys_set_up_is_on_its_way(fate, standins, tmp
 
     step = "SUBMIT(f'{type(dspy).__name__} {sum(numbers)}')"
     assert run_rlm("numbers -> answer", lambda: box, step, lm=Model(), numbers=[1, 2]).answer == "LazyDspy 3"
+
+
+@needs_dspy_35
+def test_an_interrupt_during_the_start_costs_neither_dspys_set_up_nor_the_models_step():
+    class Interrupted(SandboxInterpreter):
+        def start(self):
+            super().start()
+            self.interrupt()
+
+    assert run_rlm("n -> answer", Interrupted, "SUBMIT(type(dspy).__name__)", n=1).answer == "LazyDspy"
+
+
+def test_a_tool_that_hides_a_builtin_from_dspys_set_up_does_not_end_the_call():
+    def globals() -> str:
+        return "mine"
+
+    assert run_rlm("n -> answer", SandboxInterpreter, "SUBMIT(globals())", tools=[globals], n=1).answer == "mine"
+
+
+def test_a_new_worker_loads_no_module_that_the_model_wrote():
+    factory = SandboxInterpreter.factory(env={"PYTHONPATH": "."})
+    assert run_rlm("n -> answer", factory, "open('queue.py', 'w').close()", CRASH, "SUBMIT('ok')", n=1).answer == "ok"

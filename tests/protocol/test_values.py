@@ -227,3 +227,13 @@ def test_the_limit_is_on_the_encoded_size():
     assert len(dumps("é" * 49, limit=100)) == 100
     with pytest.raises(TooLarge):
         dumps("é" * 50, limit=100)
+
+
+def test_a_model_that_is_rebuilt_is_read_by_its_new_rules():
+    class Account(pydantic.BaseModel):
+        secret: str = "s"
+
+    assert loads(dumps(Account())) == {"secret": "s"}
+    Account.model_fields["secret"].exclude = True
+    Account.model_rebuild(force=True)
+    assert loads(dumps(Account())) == {}

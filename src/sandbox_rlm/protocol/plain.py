@@ -41,6 +41,7 @@ class _Layout(NamedTuple):
     declared: list[tuple[str, str, Any]]  # each field's key, its attribute, and its `exclude_if`
     computed: list[tuple[str, str]]
     is_root: bool
+    has_own_serializer: bool
 
 
 def simplify(value: Any) -> Any:
@@ -129,11 +130,12 @@ def _from_numpy(value: Any) -> Any:
 def fields(value: Any, as_previewed: bool) -> Any:
     """A model's or dataclass's. The prompt previews pydantic's dump, with its computed fields and aliases."""
     kind: Any = type(value)
-    if _has_own_serializer(kind):  # it may hide a secret, or undo what a validator does
+    serializer = getattr(kind, "__pydantic_serializer__", None)
+    declared, computed, is_root, has_own_serializer = _layout(kind, as_previewed, serializer)
+    if has_own_serializer:  # it may hide a secret, or undo what a validator does
         return kind.__pydantic_serializer__.to_python(
             value, by_alias=None if as_previewed else False, round_trip=not as_previewed, warnings=False
         )
-    declared, computed, is_root = _layout(kind, as_previewed)
     if is_root:
         return value.root
     found = {}
@@ -148,13 +150,13 @@ def fields(value: Any, as_previewed: bool) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(kind: Any, as_previewed: bool) -> _Layout:
-    """Worked out once for a class, since an input may hold a great many of it and is checked at every step."""
+def _layout(kind: Any, as_previewed: bool, serializer: object) -> _Layout:
+    """Worked out once, since an input may hold a great many of a class. A rebuilt class has a new serializer."""
     config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
     by_alias = as_previewed and config.get("serialize_by_alias", False)
     known = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", {})
     is_dataclass = hasattr(kind, "__dataclass_fields__")
-    layout = _Layout([], [], getattr(kind, "__pydantic_root_model__", False))
+    layout = _Layout([], [], getattr(kind, "__pydantic_root_model__", False), _has_own_serializer(kind))
     for name in [field.name for field in sys.modules["dataclasses"].fields(kind)] if is_dataclass else known:
         field = known.get(name)
         if getattr(field, "exclude", None) is not True:
@@ -166,7 +168,6 @@ def _layout(kind: Any, as_previewed: bool) -> _Layout:
     return layout
 
 
-@functools.lru_cache(maxsize=256)
 def _has_own_serializer(kind: type) -> bool:
     """Whether its author wrote one. Without one the attributes are used, since a dump cuts subclasses short."""
     pending, seen = [vars(kind).get("__pydantic_core_schema__")], set()

@@ -19,7 +19,7 @@ from .nesting import SessionTree
 from .prepared_disk import Contents, save
 from .recovery import Recovery
 from .runner import StepRunner
-from .step import Result, Step, StepFailed, WorkerDied
+from .step import Result, Step, StepFailed, StopRequest, WorkerDied
 from .tools import ToolServer
 
 
@@ -64,7 +64,7 @@ class Repl:
         return save(self.connection, self._packages, self._files.held_back, snapshot)
 
     def execute(self, step: Step, options: Options) -> Result:
-        if self._is_untouched and step.caller and step.caller.only_defines and not step.turn:
+        if self._is_untouched and step.cannot_fail_in_a_new_guest:
             return self._send_ahead(step, options)
         self._collect_sent_ahead(options)
         self._introduction += step.introduction
@@ -125,6 +125,7 @@ class Repl:
 
     def _send_ahead(self, step: Step, options: Options) -> Result:
         """DSPy's first step can run while the model thinks."""
+        step = dataclasses.replace(step, stop=StopRequest())  # DSPy is told that it worked, so it must not be stopped
         self._files.fields.begin_step(step.turn)
         self._runner.send_ahead(step, options, self._recovery.worker)
         self._is_untouched, self._sent_ahead = False, step
@@ -132,8 +133,11 @@ class Repl:
 
     def _collect_sent_ahead(self, options: Options) -> None:
         step, self._sent_ahead = self._sent_ahead, None
-        if step and (result := self._run_or_recover(step, options)).outcome not in ("printed", "value"):
-            raise Ended(f"DSPy's set-up failed in the sandbox.\n{result.text}\n")
+        try:
+            if step and (result := self._run_or_recover(step, options)).outcome not in ("printed", "value"):
+                raise StepFailed(result.text, "")
+        except StepFailed as failure:
+            raise Ended(f"DSPy's set-up failed in the sandbox.\n{failure}\n") from None
 
     def _run_or_recover(self, step: Step, options: Options) -> Result:
         while True:

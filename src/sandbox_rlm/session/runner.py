@@ -33,6 +33,10 @@ class Finished(NamedTuple):
     unsaved: str | None  # the trouble with its outputs, if any
 
 
+def _quiet(options: Options) -> Options:
+    return dataclasses.replace(options, on_output=None, execution_timeout=options.start_timeout, on_timeout="interrupt")
+
+
 class StepRunner:
     def __init__(self, connection: Connection, inputs: Inputs, files: SessionFiles, tools: ToolServer) -> None:
         self._connection, self._inputs, self._files, self._tools = connection, inputs, files, tools
@@ -45,8 +49,8 @@ class StepRunner:
         self._sent_ahead: tuple[Dispatch, Offer] | None = None
 
     def send_ahead(self, step: Step, options: Options, worker: int) -> None:
-        """Begin a step and do not wait. The next `run` must be for this step, and gives its result."""
-        dispatch, _ = self._sent_ahead = self._prepare(step, options, worker)
+        """Begin a step as `run_quietly` would, and do not wait. The next `run` must be for this step."""
+        dispatch, _ = self._sent_ahead = self._prepare(step, _quiet(options), worker)
         self._connection.call(self.dispatcher.begin, dispatch)
 
     def run(self, step: Step, options: Options, worker: int) -> Finished:
@@ -58,10 +62,7 @@ class StepRunner:
 
     def run_quietly(self, step: Step, options: Options, worker: int) -> Finished:
         """For a step of our own, which has the start's time limit and shows no output."""
-        quiet = dataclasses.replace(
-            options, on_output=None, execution_timeout=options.start_timeout, on_timeout="interrupt"
-        )
-        return self.run(step, quiet, worker)
+        return self.run(step, _quiet(options), worker)
 
     def describe_tools_again(self) -> None:
         self._described_tools = None

@@ -1,5 +1,6 @@
 """A step: what `execute` was asked to do, and what came of it."""
 
+import builtins
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +54,11 @@ class Step:
     def needs_all_inputs(self) -> bool:
         """A model cannot leave its inputs out to go and make room, so its steps run without those that do not fit."""
         return not (self.is_read_by_model or self.is_repeated or self.restore)
+
+    @property
+    def cannot_fail_in_a_new_guest(self) -> bool:
+        hides_a_builtin = any(hasattr(builtins, name) for name in self.tools)
+        return self.caller is not None and self.caller.only_defines and not (self.turn or hides_a_builtin)
 
     @property
     def opens_a_later_turn(self) -> bool:
