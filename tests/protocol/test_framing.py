@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from sandbox_rlm.protocol.clip import Clip
 from sandbox_rlm.protocol.lines import LineBuffer, ProtocolError
-from sandbox_rlm.protocol.messages import Answer, Call, Died, Done, Need, Output, Ready, Resume, decode, encode
+from sandbox_rlm.protocol.messages import Answer, Call, Died, Done, Need, Output, Resume, decode, encode
+from sandbox_rlm.protocol.ready import Ready
 from sandbox_rlm.protocol.values import dumps
 
 words = st.text()
@@ -15,7 +16,7 @@ messages = st.one_of(
     st.builds(Call, st.integers(), words, st.lists(words)),
     st.builds(Done, st.integers(0, 2), words, words, st.none() | st.integers()),
     st.builds(Answer, st.integers(), st.booleans(), st.lists(words)),
-    *map(st.builds, (Ready, Need, Resume, Output, Died)),
+    *map(st.builds, (Need, Resume, Output, Died)),
 )
 framed = st.tuples(messages, st.lists(words).map(dumps))
 junk = st.recursive(
@@ -36,6 +37,15 @@ def test_messages_survive_any_chunking(sent, data):
     received = [decode(line) for line in lines]
     assert received == sent and [type(message) for message, _ in received] == [type(message) for message, _ in sent]
     assert all(len(json.loads(line)) == 2 for line in lines)
+
+
+@given(st.binary(min_size=1), st.none() | st.integers(min_value=1))
+def test_the_first_line_carries_any_directory(path, memory):
+    ready = Ready("0a", path.decode(errors="surrogateescape"), memory)
+    noise, line, _ = (b"half a line" + ready.encode()).split(b"\n")
+    assert Ready.decode(noise) is None and vars(Ready.decode(line)) == vars(ready)
+    with pytest.raises(ProtocolError):
+        Ready.decode(line + b" more")
 
 
 @pytest.mark.parametrize("chunks", [[b"x" * 11], [b"x" * 6, b"x" * 5], [b"x" * 6, b"x" * 5 + b"\n"]])

@@ -22,13 +22,13 @@ from ..protocol.messages import (
     Died,
     Discard,
     Message,
-    Ready,
     Request,
     Restart,
     Upload,
     decode,
     encode,
 )
+from ..protocol.ready import Ready
 from .transport import Transport
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ from ..log import logger
 from ..protocol.clip import Clip
 from ..protocol.limits import HEARTBEAT_SECONDS, MAX_LINE
 from ..protocol.lines import ProtocolError
-from ..protocol.messages import Ready, decode, opening
+from ..protocol.ready import Ready
 from ..protocol.states.connection import ConnectionState, Silence
 from ..protocol.stream import Stream
 from ..tracing import Span
@@ -54,12 +54,14 @@ class Transport:
         self._is_sealed = sealed_directory is not None
         self._directory_name = sealed_directory or f".sandbox-rlm-{uuid.uuid4().hex[:12]}"
         self._attempts = 0
+        self._has_heard_more = False
         self._relay: str | None = None
         self._outage: Span | None = None
 
     @property
     def is_attached(self) -> bool:
-        return self._state.state == "attached"
+        """A guest that has sent only `Ready` may still be loading its code."""
+        return self._state.state == "attached" and self._has_heard_more
 
     def send(self, line: bytes) -> None:
         if self._stream.backlog > _MAX_BACKLOG:
@@ -165,6 +167,7 @@ class Transport:
             attempt.ready.set()
             self._attach(ready)
         attempt.silence.heard()
+        self._has_heard_more |= bool(chunk)
         for line in self._stream.receive(chunk):
             attempt.was_of_use = True
             self._on_line(line)
@@ -210,7 +213,7 @@ class _Attempt:
         rest = self._partial_line + chunk
         while b"\n" in rest:
             line, _, rest = rest.partition(b"\n")
-            if line.startswith(opening(Ready)) and isinstance(ready := decode(line)[0], Ready):
+            if ready := Ready.decode(line):
                 return ready, rest
             self.noise.write(line + b"\n")
         self._partial_line = rest[-2 * _LAST_WORDS :]

@@ -16,19 +16,21 @@ def main(modules: dict[str, bytes], name: str, shut_sockets: bool, is_local: boo
     directory = _make_directory(name)
     if shut_sockets:
         try:
-            _load("seccomp").shut_sockets()
+            _load("guest.seccomp").shut_sockets()
         except (OSError, ImportError) as error:
             sys.exit(f"Cannot turn the network off ({error}). Use another template or backend, or set network=True.")
+    ready = _load("protocol.ready").Ready(os.urandom(8).hex(), directory, _load("guest.gauge").Gauge().known_limit)
+    if attempt is not None:
+        _load("guest.bridge").attach(directory, attempt, ready.encode())
+        return
     if not is_local:
-        _load("worker")  # before `Ready`, so that a Python which lacks a module fails the start
-    if attempt is None:
-        _load("relay").serve(directory, listener=None)
-    else:
-        _load("bridge").attach(directory, attempt)
+        _load("guest.relay")  # first, so that a Python which lacks a module fails the start
+    os.write(1, ready.encode())
+    _load("guest.relay").serve(directory)
 
 
 def _load(module: str) -> ModuleType:
-    __import__(name := f"{_PACKAGE}.guest.{module}")
+    __import__(name := f"{_PACKAGE}.{module}")
     return sys.modules[name]
 
 

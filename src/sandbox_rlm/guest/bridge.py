@@ -14,11 +14,12 @@ from collections.abc import Iterator
 _SOCKET = "relay.socket"
 
 
-def attach(directory: str, attempt: int) -> None:
+def attach(directory: str, attempt: int, ready: bytes) -> None:
+    """`ready` is used only if a relay has to be started."""
     with open(os.path.join(directory, "relay.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # two attempts can overlap
         if not (relay := _connect(directory)):
-            _start_relay(directory, lock.fileno())
+            _start_relay(directory, lock.fileno(), ready)
             relay = _connect(directory) or sys.exit("The relay did not start.")
     socket.send_fds(relay, [b"%d" % attempt], [0, 1])
     relay.recv(1)
@@ -29,7 +30,7 @@ def _connect(directory: str) -> socket.socket | None:
         return relay.dup() if relay.connect_ex(_SOCKET) == 0 else None
 
 
-def _start_relay(directory: str, lock: int) -> None:
+def _start_relay(directory: str, lock: int, ready: bytes) -> None:
     from . import relay
 
     with socket.socket(socket.AF_UNIX) as listener:
@@ -45,7 +46,7 @@ def _start_relay(directory: str, lock: int) -> None:
                 nothing = os.open(os.devnull, os.O_RDWR)
                 for standard in (0, 1, 2):
                     os.dup2(nothing, standard)
-                relay.serve(directory, listener)
+                relay.serve(directory, listener, ready)
             finally:
                 os._exit(1)
 

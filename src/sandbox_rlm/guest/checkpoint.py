@@ -19,7 +19,7 @@ from ..protocol.limits import MAX_CHECKPOINT, MiB
 from . import dspy_internals, effects, plain_pickle
 from .cell import Cell
 from .effects import Import
-from .memory import Gauge
+from .gauge import Gauge
 
 _PREFIX = "checkpoint-"
 _ROOM_FOR_ADDITIONS = 4 * MiB

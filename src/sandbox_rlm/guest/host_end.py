@@ -18,9 +18,9 @@ _READ_SIZE = 64 * KiB  # a much larger buffer would be mapped afresh for each re
 class HostEnd:
     """With a `listener`, bridges bring the connections. Without one, stdin and stdout are the only connection."""
 
-    def __init__(self, greeting: bytes, listener: "socket | None") -> None:
+    def __init__(self, ready: bytes, listener: "socket | None") -> None:
         self.is_gone_for_good = False
-        self._greeting = b"\n" + greeting  # a login script may have left half a line
+        self._ready = ready
         self._listener = listener
         self._stream = Stream()
         self._reads = self._writes = self._bridge = -1
@@ -99,7 +99,7 @@ class HostEnd:
         self._reads, self._writes = reads, writes
         for fd in (reads, writes):
             os.set_blocking(fd, False)
-        self._unwritten = memoryview(self._greeting)
+        self._unwritten = memoryview(self._ready)
         self._stream.reconnect()
 
     def _detach(self) -> None:

@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+from ..protocol import values
+
 _MANY_OBJECTS = 20_000
 
 
@@ -16,8 +18,6 @@ class Inbox:
         self.directory = directory
 
     def value(self, body: bytes, pieces: list[str]) -> Any:
-        from ..protocol import values  # the relay, which starts first, does without it
-
         if not pieces:
             return values.loads(body)
         data = bytearray()

@@ -14,8 +14,8 @@ from ..protocol import batches, fingerprint, plain, values
 from ..protocol.limits import KiB, MiB
 from ..protocol.messages import NO_BODY, Execute
 from ..protocol.refusal import Unsendable
+from .gauge import Gauge
 from .inbox import Inbox, collector_paused
-from .memory import Gauge
 
 _ABSENT = object()
 _UNCHANGEABLE = frozenset({str, bytes, int, float, bool, type(None)})

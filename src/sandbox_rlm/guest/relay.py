@@ -16,6 +16,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, NoReturn
 
+from ..protocol import errors
 from ..protocol.lines import ProtocolError
 from ..protocol.messages import (
     Answer,
@@ -26,7 +27,6 @@ from ..protocol.messages import (
     Execute,
     Interrupt,
     Output,
-    Ready,
     Restart,
     Upload,
     decode,
@@ -35,24 +35,26 @@ from ..protocol.messages import (
     opening,
 )
 from . import memory, phase
+from .gauge import Gauge
 from .host_end import HostEnd
 from .inbox import Inbox
 from .printed import Printed
+from .worker_process import SIGNALS_THAT_THE_RELAY_CATCHES, WorkerProcess
 
 if TYPE_CHECKING:
     from socket import socket
 
-    from .worker_process import WorkerProcess
-
 _DONE = opening(Done)
 _FOR_THE_RELAY = tuple(map(opening, (Interrupt, Restart, Upload, Discard)))
-_CAUGHT_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _REPEAT_SECONDS = 1
 _LOOK_AGAIN_SECONDS = 0.01
 
 
-def serve(directory: str, listener: "socket | None") -> NoReturn:
-    _Relay(directory, listener).serve()
+def serve(directory: str, listener: "socket | None" = None, ready: bytes = b"") -> NoReturn:
+    """Each connection that `listener` brings is sent `ready` first. Without one, that has been sent."""
+    gc.freeze()  # or a worker's first collection would copy every page that it shares with the relay
+    gc.enable()
+    _Relay(directory, listener, ready).serve()
     os._exit(0)
 
 
@@ -66,26 +68,24 @@ class _Step:
 
 
 class _Relay:
-    def __init__(self, directory: str, listener: "socket | None") -> None:
+    def __init__(self, directory: str, listener: "socket | None", ready: bytes) -> None:
         self._inbox = Inbox(directory)
         self._working_directory = os.getcwd()
-        self._gauge = memory.Gauge()
+        self._gauge = Gauge()
         self._printed = Printed()
         self._step: _Step | None = None
         self._pieces: list[str] = []  # of answers that were meant for the current worker
         self._signalled, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in _CAUGHT_SIGNALS:  # so `pkill python` costs only a worker
+        for number in SIGNALS_THAT_THE_RELAY_CATCHES:  # so `pkill python` costs only a worker
             signal.signal(number, lambda *_: None)
         self._worker: WorkerProcess | None = None
-        limit = None if self._gauge.limit == math.inf else int(self._gauge.limit)
-        self._host = HostEnd(encode(Ready(os.urandom(8).hex(), directory, limit)), listener)
+        self._start_worker()
+        self._host = HostEnd(ready, listener)
 
     def serve(self) -> None:
-        self._host.flush()  # `Ready` goes first, so that the host can go on while the worker's modules load
         try:
-            self._start_worker()
             while True:
                 timeout = min(self._do_what_is_due(), self._host.flush())
                 if self._host.is_gone_for_good:
@@ -120,14 +120,10 @@ class _Relay:
                 self._pass_to_worker(line)
 
     def _start_worker(self) -> None:
-        from .worker_process import WorkerProcess
-
-        gc.freeze()  # or the worker's first collection would copy every page that it shares with the relay
-        gc.enable()
         with contextlib.suppress(OSError):  # the last one may have deleted or moved it
             os.makedirs(self._working_directory, exist_ok=True)
             os.chdir(self._working_directory)
-        self._worker = WorkerProcess(self._inbox.directory, self._gauge, _CAUGHT_SIGNALS)
+        self._worker = WorkerProcess(self._inbox.directory, self._gauge)
         self._memory = memory.Watch(self._gauge, self._worker.pid)
 
     def _obey(self, line: bytes) -> None:
@@ -145,8 +141,6 @@ class _Relay:
                     self._inbox.write(message.name, binascii.a2b_base64(memoryview(body)[1:-1]))
                     self._host.send(encode(Answer(message.id, False, [])))
                 except OSError as error:
-                    from ..protocol import errors  # nothing else here needs it, and it is slow to load
-
                     self._host.send(encode(Answer(message.id, True, []), errors.dumps_os_error(error)))
 
     def _pass_to_worker(self, line: bytes) -> None:
@@ -163,14 +157,14 @@ class _Relay:
             self._printed.begin_step(message.stream)
             self._memory.begin_step()
 
-    def _pass_to_host(self, worker: "WorkerProcess") -> None:
+    def _pass_to_host(self, worker: WorkerProcess) -> None:
         try:
             for line in worker.read_messages():
                 self._host.send(self._completed(line, worker) if line.startswith(_DONE) else line + b"\n")
         except ProtocolError as error:
             self._host.send(encode(Broken(str(error))))
 
-    def _completed(self, line: bytes, worker: "WorkerProcess") -> bytes:
+    def _completed(self, line: bytes, worker: WorkerProcess) -> bytes:
         """The worker's `Done`, with what only the relay knows."""
         was_interrupted = self._end_step(worker)
         worker.phase.set(phase.WAITING)
@@ -181,7 +175,7 @@ class _Relay:
         assert isinstance(done, Done)
         return encode(done._replace(text=self._printed.end_step(done.text), interrupted=was_interrupted), body)
 
-    def _end_step(self, worker: "WorkerProcess") -> bool:
+    def _end_step(self, worker: WorkerProcess) -> bool:
         """Gives whether the step was interrupted."""
         self._printed.write(worker.read_printed())
         self._send_batch()
@@ -192,7 +186,7 @@ class _Relay:
         if text := self._printed.take_batch():
             self._host.send(encode(Output(text)))
 
-    def _report_death(self, worker: "WorkerProcess", cause: str) -> None:
+    def _report_death(self, worker: WorkerProcess, cause: str) -> None:
         self._pass_to_host(worker)
         self._end_step(worker)
         self._host.send(encode(Died(cause, self._printed.end_step(), worker.phase.get() != phase.WAITING)))

@@ -19,6 +19,7 @@ from .cell import Cell
 from .charts import Charts
 from .checkpoint import Checkpoint
 from .files import Files
+from .gauge import Gauge
 from .imports import Importer, describe_guest
 from .inbox import Inbox
 from .inputs import Inputs
@@ -35,7 +36,7 @@ _OUT_OF_MEMORY = "Variables are kept. Free some with `del`, and work on smaller 
 
 class Worker:
     def __init__(
-        self, directory: str, gauge: memory.Gauge, shared_phase: phase.Phase, reads: int, writes: int, prints: int
+        self, directory: str, gauge: Gauge, shared_phase: phase.Phase, reads: int, writes: int, prints: int
     ) -> None:
         self._stdio = Stdio(prints)
         self._phase = shared_phase

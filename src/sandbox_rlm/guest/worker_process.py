@@ -4,22 +4,21 @@ import contextlib
 import itertools
 import os
 import signal
-from collections.abc import Iterable
 from typing import NoReturn
 
 from ..protocol.limits import MAX_LINE
 from ..protocol.lines import LineBuffer
-from .memory import Gauge
+from .gauge import Gauge
 from .phase import Phase
 from .worker import Worker
 
+SIGNALS_THAT_THE_RELAY_CATCHES = (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _HIGHEST_DESCRIPTOR = 1024  # `select` takes none above it
 _PIPE_SIZE = 16 * os.sysconf("SC_PAGESIZE")
 
 
 class WorkerProcess:
-    def __init__(self, directory: str, gauge: Gauge, caught_signals: Iterable[int]) -> None:
-        """`caught_signals` are those for which the worker must drop the relay's handlers."""
+    def __init__(self, directory: str, gauge: Gauge) -> None:
         self.phase = Phase()
         self.out_of_memory = "it ran out of memory" + gauge.limit_in_words
         self._why_killed: str | None = None
@@ -30,7 +29,7 @@ class WorkerProcess:
         self.printed, prints = os.pipe()
         self.pid = os.fork()
         if self.pid == 0:
-            self._become_worker(directory, gauge, caught_signals, reads, writes, prints)
+            self._become_worker(directory, gauge, reads, writes, prints)
         with contextlib.suppress(OSError):  # the child does this too; either may come first
             os.setpgid(self.pid, self.pid)
         for theirs in (reads, writes, prints):
@@ -105,11 +104,11 @@ class WorkerProcess:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
-    def _become_worker(self, directory: str, gauge: Gauge, caught_signals: Iterable[int], *pipes: int) -> NoReturn:
+    def _become_worker(self, directory: str, gauge: Gauge, *pipes: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
-            for number in caught_signals:
+            for number in SIGNALS_THAT_THE_RELAY_CATCHES:
                 signal.signal(number, signal.SIG_DFL)
             # It must not hold the provider's pipes, which would hide the end of a connection.
             for below, above in itertools.pairwise([2, *sorted(pipes), _HIGHEST_DESCRIPTOR]):

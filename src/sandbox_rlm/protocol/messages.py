@@ -119,14 +119,6 @@ class Done(NamedTuple):
 # From the relay to the host.
 
 
-class Ready(NamedTuple):
-    """The first line on each connection, and the only one that is not in a frame."""
-
-    relay: str  # differs if the relay was killed, and this is a new one
-    inbox: str  # the directory for uploads
-    memory: int | None  # the most bytes that the guest can use
-
-
 class Output(NamedTuple):
     """Text that the running step has just printed."""
 
@@ -147,7 +139,7 @@ class Broken(NamedTuple):
 
 Message = (
     Execute | Request | Interrupt | Restart | Upload | Discard | Answer
-    | Call | Need | Resume | Done | Ready | Output | Died | Broken
+    | Call | Need | Resume | Done | Output | Died | Broken
 )  # fmt: skip
 
 
