@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import uv
 
 from tests.support import PROJECT
@@ -15,6 +16,7 @@ def run(*command, cwd):
     return done.stdout
 
 
+@pytest.mark.large
 def test_a_copy_installed_from_a_wheel_or_a_git_url_works(tmp_path):
     tool = uv.find_uv_bin()
     run(tool, "build", "--python", sys.executable, "--out-dir", "dist", PROJECT, cwd=tmp_path)  # by way of an sdist

@@ -28,6 +28,7 @@ def test_the_script_labels_and_counts(example, backend, tmp_path):
     assert sum("llm_query" in step["code"] for step in result["trajectory"]) == 1
 
 
+@pytest.mark.large
 def test_background_records_do_not_change_the_answer(example, tmp_path):
     assert "12 candidates among 50036 incidents" in example("incidents", "--background-records", "50000")
     assert result_in(tmp_path)[0]["answer"] == ANSWER

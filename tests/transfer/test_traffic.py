@@ -76,6 +76,7 @@ MEASURE = """
 
 @pytest.mark.parametrize("shape", ["line * 10**6", "[line * 10**4 + str(n) for n in range(100)]"])
 @pytest.mark.once
+@pytest.mark.large
 def test_100_mb_of_text_fits_a_small_guest(provider, shape):
     script = f"""{MEASURE}
     line = 'x' * 99 + '\\n'
@@ -89,6 +90,7 @@ def test_100_mb_of_text_fits_a_small_guest(provider, shape):
 
 
 @pytest.mark.once
+@pytest.mark.large
 def test_a_large_file_is_streamed_both_ways(provider, tmp_path):
     with (tmp_path / "large").open("wb") as file:
         file.truncate(500_000_000)
