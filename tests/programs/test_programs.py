@@ -82,3 +82,16 @@ def test_libraries_work_when_shipped_to_a_cloud(interpreters, standins):
         box(textwrap.dedent(LIBRARIES[name]))
     box.shutdown()
     eventually(lambda: not standins["e2b"].sandboxes(), seconds=120)
+
+
+@pytest.mark.parametrize("name", ["local", "e2b"])
+def test_a_torch_loader_that_would_hang_says_what_to_use(interpreters, name):
+    """torch is too large to install here, so this has only the shape of its loader."""
+    loader = b"class DataLoader:\n num_workers = 0\n def __iter__(self): return iter([42])"
+    files = {"torch/__init__.py": b"", "torch/utils/data/dataloader.py": loader}
+    box = interpreters(backend=name, files=files, setup="import sys; sys.path.insert(0, '')")
+    assert box("from torch.utils.data.dataloader import DataLoader; loader = DataLoader(); [*loader]") == [42]
+    if name == "local":
+        assert "num_workers=0" in error_of(box, "loader.num_workers = 2; [*loader]")
+    else:
+        assert box("loader.num_workers = 2; [*loader]") == [42]

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..protocol import errors, values
 from ..protocol.messages import Need, Resume
-from . import dspy_internals, hidden_proc, origin
+from . import dspy_internals, local_limits, origin
 from .bytecode import use_shared_bytecode
 from .inbox import Inbox
 from .layers import Layers, active_layers, forget_modules
@@ -34,7 +34,7 @@ class Importer:
             use_shared_bytecode(_SHARED, self._uncompiled)
         self._layers = Layers(inbox)
         self._layers.restore()
-        hidden_proc.keep_joblib_to_threads()
+        local_limits.keep_joblib_to_threads()
         self._install_lock = threading.Lock()
         self._installing_thread: int | None = None
         # Classes made with pydantic are handed to DSPy, so both must see the same one.
@@ -43,7 +43,7 @@ class Importer:
         self._turn = 0
         self._adjustments: dict[str, Callable[[Any], None]] = {
             **adjustments,
-            **hidden_proc.adjustments(),
+            **local_limits.adjustments(),
             "multiprocessing": _start_by_fork,
             "concurrent.futures.thread": origin.follow_pooled_work,
             dspy_internals.PREDICT: dspy_internals.keep_sub_agents_to_their_turn,
