@@ -12,7 +12,7 @@ link = next(thing for thing in gc.get_objects() if type(thing).__name__ == 'Link
 def raw(data):
     with open(link._writes, 'wb', closefd=False) as pipe: pipe.write(data)
 def line(type, body='null', **fields):
-    return f'[{json.dumps({"type": type, **fields})},\\t{body}]\\n'.encode()
+    return f'[{json.dumps([type, *fields.values()])},\\t{body}]\\n'.encode()
 """
 
 

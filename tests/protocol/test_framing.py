@@ -61,8 +61,9 @@ def test_a_line_past_the_limit_is_refused(chunks):
 def damaged_lines(draw):
     message, body = draw(framed)
     if draw(st.booleans()):
-        fields = {"type": type(message).__name__, **message._asdict()}
-        fields[draw(st.sampled_from([*fields, "extra"]))] = draw(junk)
+        fields = [type(message).__name__, *message]
+        at = draw(st.integers(0, len(fields)))  # the last choice adds a field
+        fields[at : at + 1] = [draw(junk)]
         return b"[%b,\t%b]\n" % (json.dumps(fields).encode(), body)
     line = encode(message, body)
     start = draw(st.integers(0, len(line)))

@@ -1,4 +1,4 @@
-"""The messages. Each is one line of JSON: `[{"type": ..., <fields>},<tab><body>]`.
+"""The messages. Each is one line of JSON: `[[<kind>, <its fields in order>],<tab><body>]`.
 
 The body is a value as `values.dumps` writes it. A raw tab occurs nowhere else in the line, so the reader can route
 a message by its fields and leave a large body for the thread that wants it.
@@ -144,13 +144,13 @@ Message = (
 
 
 def encode(message: Message, body: bytes = NO_BODY) -> bytes:
-    fields = _write_json({"type": type(message).__name__, **message._asdict()})
+    fields = _write_json((type(message).__name__, *message))
     return b"[%b,\t%b]\n" % (fields.encode(), body)
 
 
 def opening(kind: type) -> bytes:
     """How every line of this kind begins."""
-    return b'[{"type":"%b"' % kind.__name__.encode()
+    return b'[["%b"' % kind.__name__.encode()
 
 
 def decode(line: bytes, longest_fields: int | None = None) -> tuple[Message, bytes]:
@@ -170,8 +170,8 @@ def decode_trusted(line: bytes, longest_fields: int | None = None) -> tuple[Mess
     tab = line.find(b",\t", 0, longest_fields)
     if tab < 0 or not line.startswith(b"[") or not line.endswith(b"]"):
         raise ValueError
-    fields = json.loads(line[1:tab].decode())
-    return _KINDS[fields.pop("type")](**fields), line[tab + 2 : -1]
+    kind, *fields = _read_json(line[1:tab].decode())[0]
+    return _KINDS[kind](*fields), line[tab + 2 : -1]
 
 
 def _check_for(annotation: Any) -> Callable[[Any], bool]:
@@ -189,5 +189,6 @@ def _check_for(annotation: Any) -> Callable[[Any], bool]:
 
 
 _write_json = json.JSONEncoder(separators=(",", ":")).encode
+_read_json = json.JSONDecoder().raw_decode
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 _CHECKS = {kind: [_check_for(annotation) for annotation in kind.__annotations__.values()] for kind in _KINDS.values()}
