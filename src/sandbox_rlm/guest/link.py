@@ -14,9 +14,9 @@ from .memory import LOW_MEMORY
 
 
 class Link:
-    def __init__(self, reads: int, writes: int, on_unclaimed: Callable[[list[str]], None]) -> None:
+    def __init__(self, steps: int, reads: int, writes: int, on_unclaimed: Callable[[list[str]], None]) -> None:
         """`on_unclaimed` gets the pieces of an answer that nobody waits for any more."""
-        self.steps: SimpleQueue[tuple[Execute, bytes]] = SimpleQueue()
+        self._steps = open(steps, "rb")  # noqa: SIM115
         self._reads, self._writes = reads, writes
         self._on_unclaimed = on_unclaimed
         self._requests: SimpleQueue[tuple[Request, bytes]] = SimpleQueue()
@@ -45,6 +45,18 @@ class Link:
     @property
     def is_forked(self) -> bool:
         return os.getpid() != self._pid
+
+    def next_step(self) -> tuple[Execute, bytes]:
+        """Steps come on a pipe of their own, so that no other thread has to wake for them."""
+        while True:
+            try:
+                self._steps.peek()
+                break
+            except BaseException:  # from an alarm that an earlier step left behind
+                os.fstat(self._steps.fileno())  # raises if that step closed the pipe instead
+        step, body = decode_trusted(self._steps.readline()[:-1])
+        assert isinstance(step, Execute)
+        return step, body
 
     def send(self, message: Message, body: bytes = NO_BODY) -> None:
         line = encode(message, body)
@@ -88,9 +100,7 @@ class Link:
         with open(self._reads, "rb") as lines:
             for line in lines:
                 message, body = decode_trusted(line[:-1])
-                if isinstance(message, Execute):
-                    self.steps.put((message, body))
-                elif isinstance(message, Request):
+                if isinstance(message, Request):
                     self._requests.put((message, body))
                 elif isinstance(message, Answer) and (waiting := self._answers.get(message.id)):
                     waiting.put((message, body))

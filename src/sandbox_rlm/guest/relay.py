@@ -44,7 +44,7 @@ from .worker_process import SIGNALS_THAT_THE_RELAY_CATCHES, WorkerProcess
 if TYPE_CHECKING:
     from socket import socket
 
-_DONE = opening(Done)
+_EXECUTE, _DONE = opening(Execute), opening(Done)
 _FOR_THE_RELAY = tuple(map(opening, (Interrupt, Restart, Upload, Discard)))
 _REPEAT_SECONDS = 1
 _LOOK_AGAIN_SECONDS = 0.01
@@ -144,8 +144,9 @@ class _Relay:
                     self._host.send(encode(Answer(message.id, True, []), errors.dumps_os_error(error)))
 
     def _pass_to_worker(self, line: bytes) -> None:
-        if self._worker:
-            self._worker.send(line)  # first, so that it works while we read along
+        if self._worker:  # first, so that it works while we read along
+            pipe = self._worker.steps if line.startswith(_EXECUTE) else self._worker.other_messages
+            pipe.send(line)
         message, _ = decode_trusted(line)
         pieces = message.pieces if isinstance(message, Answer) else []
         if self._worker is None:

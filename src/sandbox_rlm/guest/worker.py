@@ -36,12 +36,12 @@ _OUT_OF_MEMORY = "Variables are kept. Free some with `del`, and work on smaller 
 
 class Worker:
     def __init__(
-        self, directory: str, gauge: Gauge, shared_phase: phase.Phase, reads: int, writes: int, prints: int
+        self, directory: str, gauge: Gauge, shared_phase: phase.Phase, steps: int, reads: int, writes: int, prints: int
     ) -> None:
         self._stdio = Stdio(prints)
         self._phase = shared_phase
         inbox = Inbox(directory)
-        self._link = Link(reads, writes, on_unclaimed=inbox.discard)
+        self._link = Link(steps, reads, writes, on_unclaimed=inbox.discard)
         self._files = Files(inbox)
         self._outputs = Outputs(self._files.root)
         self._charts = Charts(self._files.root)
@@ -62,12 +62,7 @@ class Worker:
         while True:
             with contextlib.suppress(Exception):  # such as MemoryError, which the next step will meet and report
                 self._tidy_up()
-            self._serve_step(*self._next_step())
-
-    def _next_step(self) -> tuple[Execute, bytes]:
-        while True:
-            with contextlib.suppress(BaseException):  # from an alarm that an earlier step left behind
-                return self._link.steps.get()
+            self._serve_step(*self._link.next_step())
 
     def _tidy_up(self) -> None:
         """Whatever can be done while the model thinks."""

@@ -17,42 +17,55 @@ _HIGHEST_DESCRIPTOR = 1024  # `select` takes none above it
 _PIPE_SIZE = 16 * os.sysconf("SC_PAGESIZE")
 
 
+class _PipeToWorker:
+    """Keeps what the pipe has no room for, so that the relay never waits."""
+
+    def __init__(self) -> None:
+        self.theirs, self.ours = os.pipe()
+        self.unwritten = bytearray()
+
+    def send(self, line: bytes) -> None:
+        self.unwritten += line + b"\n"
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            del self.unwritten[: os.write(self.ours, self.unwritten)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            self.unwritten.clear()
+
+
 class WorkerProcess:
     def __init__(self, directory: str, gauge: Gauge) -> None:
         self.phase = Phase()
         self.out_of_memory = "it ran out of memory" + gauge.limit_in_words
         self._why_killed: str | None = None
         self._lines = LineBuffer(MAX_LINE)
-        self._unwritten = bytearray()
-        reads, self._to_worker = os.pipe()
+        self.steps, self.other_messages = _PipeToWorker(), _PipeToWorker()
         self.messages, writes = os.pipe()
         self.printed, prints = os.pipe()
+        self._our_ends = (self.steps.ours, self.other_messages.ours, self.messages, self.printed)
+        their_ends = (self.steps.theirs, self.other_messages.theirs, writes, prints)
         self.pid = os.fork()
         if self.pid == 0:
-            self._become_worker(directory, gauge, reads, writes, prints)
+            self._become_worker(directory, gauge, *their_ends)
         with contextlib.suppress(OSError):  # the child does this too; either may come first
             os.setpgid(self.pid, self.pid)
-        for theirs in (reads, writes, prints):
+        for theirs in their_ends:
             os.close(theirs)
-        for ours in (self._to_worker, self.messages, self.printed):
+        for ours in self._our_ends:
             os.set_blocking(ours, False)
         self.open_pipes = {self.messages, self.printed}
 
     def writers(self) -> list[int]:
-        return [self._to_worker] if self._unwritten else []
-
-    def send(self, line: bytes) -> None:
-        self._unwritten += line + b"\n"
-        self.flush()
+        return [pipe.ours for pipe in (self.steps, self.other_messages) if pipe.unwritten]
 
     def flush(self) -> None:
-        if self._unwritten:
-            try:
-                del self._unwritten[: os.write(self._to_worker, self._unwritten)]
-            except BlockingIOError:
-                pass
-            except BrokenPipeError:
-                self._unwritten.clear()
+        for pipe in (self.steps, self.other_messages):
+            if pipe.unwritten:
+                pipe.flush()
 
     def read_messages(self) -> list[bytes]:
         return self._lines.feed(self._read(self.messages))
@@ -88,7 +101,7 @@ class WorkerProcess:
         return f"killed by {names.get(-code, f'signal {-code}')}{likely.get(-code, '')}"  # type: ignore[call-overload]
 
     def close(self) -> None:
-        for fd in (self._to_worker, self.messages, self.printed):
+        for fd in self._our_ends:
             os.close(fd)
 
     def _read(self, pipe: int) -> bytes:
