@@ -51,7 +51,8 @@ class Dispatcher:
         self._last_death: Died | None = None
         self._last_begun = self._last_checkpoint = 0
         self._current: tuple[Dispatch, StepState] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._is_ticking = False  # one timer serves steps that follow closely
+        self._counted_until = 0.0
         self._waiting: list[tuple[Message, bytes]] = []  # what threads of earlier steps sent between steps
         self._waiting_size = 0
 
@@ -69,7 +70,8 @@ class Dispatcher:
             self._finish(None)
         elif state.handle("send"):
             self._connection.send(dispatch.line)
-            self._set_timer()
+            self._counted_until = time.monotonic()
+            self._keep_ticking()
             waiting, self._waiting, self._waiting_size = self._waiting, [], 0
             for message, body in waiting:
                 self.on_message(message, body)
@@ -141,8 +143,6 @@ class Dispatcher:
     def _finish(self, ending: tuple[Done, bytes] | WorkerDied | None) -> None:
         assert self._current
         (dispatch, _), self._current = self._current, None
-        if self._timer:
-            self._timer.cancel()
         dispatch.line = b""
         dispatch.ending.finish(ending)
 
@@ -153,14 +153,19 @@ class Dispatcher:
             dispatch.stop_reason = reason
             self._connection.send(encode(Interrupt(dispatch.message.step, dispatch.grace)))
 
-    def _set_timer(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick, time.monotonic())
+    def _keep_ticking(self) -> None:
+        if not self._is_ticking:
+            self._is_ticking = True
+            asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
 
-    def _tick(self, since: float) -> None:
-        assert self._current
+    def _tick(self) -> None:
+        self._is_ticking = False
+        if not self._current:
+            return
         dispatch, state = self._current
-        self._set_timer()
-        verdict = state.tick(time.monotonic() - since, self._connection.is_attached)
+        self._keep_ticking()
+        since, self._counted_until = self._counted_until, time.monotonic()
+        verdict = state.tick(self._counted_until - since, self._connection.is_attached)
         if verdict == "unresponsive":
             self._connection.end(Ended(f"{dispatch.stop_reason} It did not stop, so the sandbox was deleted."))
         elif verdict == "overdue":
