@@ -40,16 +40,19 @@ def asyncify(program: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     return run_async
 
 
-@contextlib.contextmanager
-def serving_the_caller(session: Session) -> Iterator[None]:
+def serving_the_caller(session: Session) -> contextlib.AbstractContextManager[None]:
     """Tie `session` to the `asyncify` call that this thread works for, if any, and its tools to the caller's loop."""
     call: AsyncCall | None = getattr(dspy.settings, _SETTING, None)
     if call:
         call.add(session)
-    # DSPy can write to the stream of `dspy.streamify` from this thread only. In a tool, `llm_query` would fail on it.
-    is_streaming = dspy.settings.send_stream is not None
-    without_stream = dspy.context(send_stream=None) if is_streaming else contextlib.nullcontext()
-    with called_from(call.loop if call else None), without_stream:
+    on_its_loop = called_from(call.loop if call else None)
+    return on_its_loop if dspy.settings.send_stream is None else _without_stream(on_its_loop)
+
+
+@contextlib.contextmanager
+def _without_stream(inside: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """DSPy can write to the stream of `dspy.streamify` from this thread only. In a tool, `llm_query` would fail."""
+    with inside, dspy.context(send_stream=None):
         yield
 
 

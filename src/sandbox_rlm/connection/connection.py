@@ -116,11 +116,13 @@ class Connection:
     def keep_alive_until_the_end(self) -> None:
         self.call(self._manager.lease.hold, self)
 
+    def kept_alive(self) -> contextlib.AbstractContextManager[None]:
+        if (sandbox := self.sandbox) and sandbox.is_local:  # it has no lease, and waking the loop would slow each step
+            return contextlib.nullcontext()
+        return self._holding_the_lease()
+
     @contextlib.contextmanager
-    def kept_alive(self) -> Iterator[None]:
-        if self.sandbox and self.sandbox.is_local:  # it has no lease, and waking the loop would slow each step
-            yield
-            return
+    def _holding_the_lease(self) -> Iterator[None]:
         holder = object()
         try:
             self.call(self._manager.lease.hold, holder)

@@ -21,13 +21,7 @@ class Cell:
         self.imports = effects.import_statements(tree) if "import" in code else []
         if "except" in code:
             _let_submit_through(tree)
-        parts: list[tuple[ast.Module | ast.Expression, str]] = [(tree, "exec")]
-        if tree.body and isinstance(last := tree.body[-1], ast.Expr):
-            tree.body.pop()
-            parts = [*(parts if tree.body else ()), (ast.Expression(last.value), "eval")]
-        self._parts: list[types.CodeType] = [
-            compile(part, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True) for part, mode in parts
-        ]
+        self._parts = _compile(tree, filename)
         self._source.keep_for(self._parts)
         self.names = effects.names_in(self._parts)
         self.awaits = any(part.co_flags & _CO_COROUTINE for part in self._parts)
@@ -37,6 +31,7 @@ class Cell:
         namespace.pop("__warningregistry__", None)  # it knows line numbers but not steps, and would hide new warnings
         if self.awaits:
             return self._run_awaiting(namespace)
+        value = None
         for part in self._parts:
             value = eval(part, namespace)
         return value
@@ -59,6 +54,17 @@ class Cell:
         finally:
             for variable, value in settings.items():
                 variable.set(value)
+
+
+def _compile(tree: ast.Module, filename: str) -> list[types.CodeType]:
+    """The statements, and then the last expression by itself, so that its value can be shown."""
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    flags, parts = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, []
+    if tree.body:
+        parts.append(compile(tree, filename, "exec", flags, dont_inherit=True))
+    if isinstance(last, ast.Expr):
+        parts.append(compile(ast.Expression(last.value), filename, "eval", flags, dont_inherit=True))
+    return parts
 
 
 def _let_submit_through(tree: ast.Module) -> None:

@@ -64,8 +64,9 @@ class Inputs:
         """Raises `FileNotFoundError` if an original has been deleted, so that the host can send it again."""
         self.lacking = {}
         self._inputs = {name: held for name, held in self._inputs.items() if step.inputs.get(name) == held.version}
-        for name, source in values.loads(body).items() if body != NO_BODY else ():
-            self._inputs.setdefault(name, _Input(step.inputs[name], source))
+        if body != NO_BODY:
+            for name, source in values.loads(body).items():
+                self._inputs.setdefault(name, _Input(step.inputs[name], source))
         for name in step.inputs:
             held = self._inputs.get(name)
             if held and self._may_change_between_steps:
@@ -83,10 +84,15 @@ class Inputs:
     def review(self) -> tuple[list[str], bool]:
         """After a step: the inputs that it assigned or changed, and whether any may have changed in place."""
         self._may_change_between_steps = threading.active_count() > self._our_threads
-        present = {name: held for name, held in self._inputs.items() if held.value is not _ABSENT}
-        assigned = {name for name, held in present.items() if self._namespace.get(name, _ABSENT) is not held.value}
-        altered = [name for name, held in present.items() if held.drop_if_changed() or name in assigned]
-        return altered, any(held.value is _ABSENT for held in present.values())
+        altered, changed_in_place = [], False
+        for name, held in self._inputs.items():
+            if held.value is _ABSENT:
+                continue
+            was_assigned = self._namespace.get(name, _ABSENT) is not held.value
+            if held.drop_if_changed() or was_assigned:
+                altered.append(name)
+            changed_in_place |= held.value is _ABSENT
+        return altered, changed_in_place
 
     def _read(self, name: str, held: _Input) -> None:
         try:

@@ -42,5 +42,7 @@ class Stdio:
 
     def flush(self) -> None:
         for name in ("stdout", "stderr"):
-            with contextlib.suppress(Exception):  # it may be anything by now
+            try:
                 getattr(sys, name).flush()
+            except Exception:  # it may be anything by now
+                continue

@@ -6,7 +6,6 @@ import math
 import os
 import threading
 import uuid
-from collections.abc import Iterator
 
 from .. import backends
 from ..backends.base import Spec
@@ -104,13 +103,15 @@ class Session:
                 self._repl.stop_if_asked()
 
     def execute(self, step: Step) -> Result:
-        with self._in_use() as repl:
+        repl = self._use_repl()
+        with repl.connection.kept_alive():
             self._tree.join(self._close_as_child)  # one from a pool was started before anyone nested it
             self._keep_alive_for_the_call(step, repl.connection)
             return repl.execute(step, self.options)
 
     def prepare_call(self, step: Step, packages: list[str]) -> None:
-        with self._in_use() as repl:
+        repl = self._use_repl()
+        with repl.connection.kept_alive():
             self._keep_alive_for_the_call(step, repl.connection)
             repl.prepare_call(step, packages, self.options)
 
@@ -122,11 +123,13 @@ class Session:
                 self._repl.end_turn()
 
     def save_disk(self, snapshot: SnapshotManager) -> Contents:
-        with self._in_use() as repl:
+        repl = self._use_repl()
+        with repl.connection.kept_alive():
             return repl.save_disk(snapshot)
 
     def write_file(self, path: str, data: bytes) -> None:
-        with self._in_use() as repl:
+        repl = self._use_repl()
+        with repl.connection.kept_alive():
             files.send({path: data}, repl.connection, repl.connection.deadline())
 
     def read_file(self, path: str) -> bytes:
@@ -202,12 +205,10 @@ class Session:
         assert self._repl
         return self._repl
 
-    @contextlib.contextmanager
-    def _in_use(self) -> Iterator[Repl]:
+    def _use_repl(self) -> Repl:
         repl = self._started_repl()
-        with repl.connection.kept_alive():
-            self._handle("use")
-            yield repl
+        self._handle("use")
+        return repl
 
     def _close_as_child(self) -> None:
         self.close(Ended("The step that started this nested sandbox has ended."))

@@ -75,11 +75,13 @@ class Inputs:
                 self._sent[name] = _Sent(next(self._versions), mark, encoded.size, self._store(encoded))
             except OSError as error:
                 offer.unsent[name] = str(error.strerror)
-        present = {name: self._sent[name] for name in variables if name not in offer.unsent}
-        offer.versions = dict.fromkeys(variables, 0) | {name: sent.version for name, sent in present.items()}
-        if sources := {
-            name: sent.source for name, sent in present.items() if sent.version not in self._known_to_worker
-        }:
+        sources = {}
+        for name in variables:
+            sent = self._sent.get(name)
+            offer.versions[name] = sent.version if sent else 0
+            if sent and sent.version not in self._known_to_worker:
+                sources[name] = sent.source
+        if sources:
             offer.body = values.dumps(sources, "the inputs")
         self.forget_worker()  # until the step's result comes
         return offer
@@ -116,6 +118,8 @@ class Inputs:
 
     def with_absences(self, offer: Offer, done: Done) -> Done:
         """The result, with a line for each input that the step had to run without."""
+        if not (offer.unsent or done.lacking_inputs):
+            return done
         reasons = {name: f"it could not be sent. {why} Delete some files" for name, why in offer.unsent.items()}
         for name, why in (done.lacking_inputs or {}).items():
             if name in offer.versions and why == "memory":
