@@ -91,6 +91,30 @@ def test_variables_are_as_of_the_last_finished_step_however_it_changed_them(inte
     assert box("rows, gone is text") == ([0, 1, 1], True)
 
 
+def test_steps_that_only_look_leave_the_saved_variables_current(interpreters):
+    box, inputs = interpreters(), {"given": "text"}
+    for code in ("first = given[:2]", "len(given)", "second = first * 2", "print(first, given)", "1 / 0"):
+        with contextlib.suppress(CodeExecutionError):
+            box(code, inputs)
+    for _ in range(2):
+        assert crash(box, inputs).endswith("as they were after the last finished step.")
+        assert box("first, second", inputs) == ("te", "tete")
+        box("len(given)", inputs)
+
+
+def test_an_alarm_that_rings_between_steps_costs_no_worker(interpreters):
+    box = interpreters()
+    pid = box(
+        "import os, signal\n"
+        "def ring(*_): open('rang', 'w').close(); raise TimeoutError\n"
+        "signal.signal(signal.SIGALRM, ring); os.getpid()"
+    )
+    box("os.system(f'(until [ -e go ]; do sleep 0.02; done; kill -ALRM {os.getpid()}) &')")
+    box.write_file("go", "")
+    eventually(lambda: exists(box, "rang"))
+    assert box("os.getpid()") == pid
+
+
 def test_past_the_budget_the_smallest_variables_are_kept_and_the_rest_named(interpreters):
     box = interpreters()
     box("huge, large, medium, small = 'x' * 2**27, [b'y' * 40_000_000], b'z' * 30_000_000, [1]")

@@ -3,7 +3,8 @@
 Theory of operation. A checkpoint is a file of records. The first holds all variables in one pickle, so that two names
 for one object stay that. Most steps could have changed any object, and start a new file. A step that could only have
 bound the names that it mentions adds a record with just those, and so costs the same however much the sandbox holds.
-A short save comes before the step's result, which leaves no moment without it. A long one goes on after the result.
+A step that only looks at its inputs adds nothing. A short save comes before the step's result, which leaves no moment
+without it. A long one goes on after the result.
 """
 
 import contextlib
@@ -50,11 +51,12 @@ class Checkpoint:
         self._file: IO[bytes] | None = None
         self._room_for_additions = 0
         self._work = 0  # bytes pickled in the latest rewrite
-        self._when_slow: Callable[[], None] | None = None
+        self._send_result: Callable[[], None] | None = None
         self._had_threads = False  # they may have changed anything since the last save
         self._provided: Collection[str] = ()
         self._payloads: set[str] = set()  # what DSPy's set-up made its typed inputs from
         self._mentioned: dict[str, object] | None = None
+        self._changed: list[str] = []  # of those
         self._imports: dict[str, Import] = {}
         self._refused: dict[str, _TooLarge | None] = {}
 
@@ -68,20 +70,33 @@ class Checkpoint:
             and provided == self._provided
             and effects.leaves_other_variables_alone(cell.names, self._namespace, provided)
         )
-        self._provided = provided
-        self._payloads.update(filter(dspy_internals.is_hidden_name, provided))
-        self._mentioned = {name: self._stamp(name) for name in cell.names} if is_contained else None
+        if provided != self._provided:
+            self._provided = provided
+            self._payloads.update(filter(dspy_internals.is_hidden_name, provided))
+        variables = filter(self._is_variable, cell.names)
+        self._mentioned = {name: self._stamp(name) for name in variables} if is_contained else None
 
-    def save(self, step: int, cell: Cell | None, when_slow: Callable[[], None]) -> None:
-        """If this fails, as on a full disk, the last checkpoint stands, and `restore` says how old it is."""
-        self._had_threads, self._when_slow = threading.active_count() > self._our_threads, when_slow
+    def after_step(self) -> bool:
+        """Gives whether there is anything to save."""
+        self._had_threads = threading.active_count() > self._our_threads
+        if self._mentioned is None or self._file is None:
+            return True
+        self._changed = [name for name, stamp in self._mentioned.items() if stamp is None or stamp != self._stamp(name)]
+        return bool(self._changed)
+
+    def save(self, step: int, cell: Cell | None, send_result: Callable[[], None]) -> None:
+        """If this fails, as on a full disk, the last checkpoint stands, and `restore` says how old it is.
+
+        `send_result` is called once: at the end, or as soon as the save proves slow.
+        """
+        self._send_result = send_result
         try:
             self._imports.update(effects.imported_names(cell.imports if cell else ()))
             if not self._add_record(step):
                 self._rewrite(step)
         except Exception:
             self._close()
-        self._when_slow = None
+        self._send_result_once()
 
     def forget_all_but_the_last(self) -> None:
         """Only once the host is sure to hear that the step finished."""
@@ -116,8 +131,7 @@ class Checkpoint:
     def _add_record(self, step: int) -> bool:
         if self._mentioned is None or self._file is None:
             return False
-        changed = [name for name, stamp in self._mentioned.items() if stamp is None or stamp != self._stamp(name)]
-        variables = {name: self._namespace.get(name, _MISSING) for name in changed if self._is_variable(name)}
+        variables = {name: self._namespace.get(name, _MISSING) for name in self._changed}
         deleted = [name for name, value in variables.items() if value is _MISSING]
         plain = {name: value for name, value in variables.items() if name not in deleted and _is_plain(value)}
         header = _Header(step, [name for name in variables if name not in deleted], deleted, {}, None)
@@ -177,9 +191,14 @@ class Checkpoint:
 
     def _count_work(self, data: bytes) -> bytes:
         self._work += len(data)
-        if self._work > _QUICK and self._when_slow:
-            self._when_slow()
+        if self._work > _QUICK:
+            self._send_result_once()
         return data
+
+    def _send_result_once(self) -> None:
+        if self._send_result:
+            self._send_result()
+            self._send_result = None
 
     def _size_alone(self, name: str, value: Any, budget: float) -> int | None:
         """None for a value that cannot be saved. One that was too large waits until it shrinks or has more room."""
@@ -214,7 +233,7 @@ class Checkpoint:
         value = self._namespace.get(name, _MISSING)
         if value is _MISSING:
             return _MISSING
-        return (id(value), hash(value)) if type(value) in (str, bytes) and name not in self._provided else None
+        return (id(value), hash(value)) if type(value) in (str, bytes) else None
 
     def _close(self) -> None:
         file, self._file = self._file, None

@@ -85,16 +85,12 @@ class Worker:
         if changed_in_place:
             self._checkpoint.expect_any_change()  # a variable may hold a part of that input
         uncompiled, lacking = self._importer.take_uncompiled(), self._inputs.lacking
-        unsent = [Done(step.step, outcome, _clipped(text), outputs, uncompiled, altered, lacking)]
-
-        def send_once() -> None:
-            if unsent:
-                self._link.send(unsent[0], body)
-                unsent.clear()
-
-        if step.checkpoint:
-            self._checkpoint.save(step.step, cell, when_slow=send_once)
-        send_once()
+        must_save = step.checkpoint and self._checkpoint.after_step()
+        done = Done(step.step, outcome, _clipped(text), outputs, uncompiled, altered, lacking, must_save)
+        if must_save:
+            self._checkpoint.save(step.step, cell, send_result=lambda: self._link.send(done, body))
+        else:
+            self._link.send(done, body)
 
     def _run(self, step: Execute, body: bytes) -> tuple[Cell | None, Outcome]:
         self._checkpoint.expect_any_change()

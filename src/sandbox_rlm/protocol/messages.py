@@ -113,6 +113,7 @@ class Done(NamedTuple):
     uncompiled: list[str] | None = None  # the modules that a local guest found no bytecode for
     altered_inputs: list[str] | None = None  # assigned or changed by the step
     lacking_inputs: dict[str, str] | None = None  # why each was left unbound: "memory", "gone" or an error
+    checkpoint: bool = False  # there were changes to save
     interrupted: bool = False  # the relay signalled the code while it ran
 
 

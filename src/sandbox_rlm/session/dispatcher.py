@@ -105,7 +105,7 @@ class Dispatcher:
                 state.handle("done")
                 if message.interrupted:
                     self._tools.leave_calls_behind()
-                if dispatch.message.checkpoint:
+                if message.checkpoint:
                     self._last_checkpoint = message.step
                 if not dispatch.step.is_setup and dispatch.message.restore is None:
                     self._workers.finished_a_step()

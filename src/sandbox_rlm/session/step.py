@@ -86,4 +86,4 @@ class WorkerDied(Exception):
     was_running: bool  # whether the step's code had begun
     stop_reason: str | None
     next_worker: int
-    last_checkpoint: int  # the last step that was to save its variables and finished
+    last_checkpoint: int  # the last finished step that had variables to save
