@@ -155,3 +155,14 @@ def test_dspy_callbacks_see_each_operation_once(make):
 def test_a_tools_huge_error_is_recoverable(interpreters):
     box = interpreters({"parse": lambda: {}["\0" * 14_000_000]})
     assert "KeyError" in box("try: parse()\nexcept KeyError as error: name = type(error).__name__\nname")
+
+
+def test_threads_get_large_results_while_a_large_input_is_replaced(interpreters):
+    box = interpreters({"text": lambda: "x" * 300_000}, start_timeout=30)
+    box(
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "sizes = ThreadPoolExecutor(8).map(lambda _: len(text()), range(200))"
+    )
+    for n in range(10):
+        assert box("given[0]", {"given": str(n) * 200_000}) == str(n)
+    assert box("sum(sizes)") == 200 * 300_000

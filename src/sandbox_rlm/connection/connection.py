@@ -60,7 +60,6 @@ class Connection:
         self._loop = LoopThread(self._live, self._clean_up, self.fail)
         self._ready: Pending[Ready] = Pending()
         self._end: Pending[Ended] = Pending()
-        self._awaited: set[Pending[Any]] = set()
         self._request_ids = itertools.count()
         self._deleted_by: float | None = None
         self._sealed_directory = sealed_directory
@@ -96,8 +95,6 @@ class Connection:
     def end(self, reason: Ended) -> None:
         """Have the sandbox deleted. The first reason stands. It never blocks, so a finalizer may call it."""
         self._end.finish(reason)
-        for pending in list(self._awaited):
-            pending.wake()
         self._loop.stop()
 
     def fail(self, error: Exception) -> None:
@@ -138,12 +135,7 @@ class Connection:
         self._loop.call(function, *args)
 
     def finishes_by(self, pending: Pending[Any], until: float) -> bool:
-        try:
-            self._awaited.add(pending)
-            if not (pending.is_finished or self.ended):
-                pending.sleep(until - time.monotonic())
-        finally:
-            self._awaited.discard(pending)
+        pending.sleep(until - time.monotonic(), unless=self._end)
         if not pending.is_finished:
             self.raise_if_ended()
         return pending.is_finished

@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 
@@ -35,11 +35,11 @@ _exiting = False
 
 
 class Pending(Generic[T]):
-    """A result for one waiting thread. The first one that is given stands."""
+    """A result that any number of threads can wait for. The first one that is given stands."""
 
     def __init__(self) -> None:
         self._results: list[T] = []
-        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._waiters: set[SimpleQueue[None]] = set()
 
     @property
     def is_finished(self) -> bool:
@@ -52,19 +52,22 @@ class Pending(Generic[T]):
     def finish(self, result: T) -> None:
         if not self._results:
             self._results.append(result)
-        self.wake()
+        for waiter in list(self._waiters):
+            waiter.put(None)
 
-    def wake(self) -> None:
-        self._wake.put(None)
-
-    def sleep(self, timeout: float) -> None:
-        until = time.monotonic() + timeout
-        while True:
-            try:
-                return self._wake.get(timeout=min(max(until - time.monotonic(), 0), _LONGEST_WAIT))
-            except Empty:
-                if time.monotonic() >= until:
-                    return
+    def sleep(self, timeout: float, unless: "Pending[Any] | None" = None) -> None:
+        """Until there is a result, or `unless` has one, or the time is up."""
+        other, until = unless or self, time.monotonic() + timeout
+        waiter: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._waiters.add(waiter)
+            other._waiters.add(waiter)
+            while not (self._results or other._results) and (left := until - time.monotonic()) > 0:
+                with contextlib.suppress(Empty):
+                    waiter.get(timeout=min(left, _LONGEST_WAIT))
+        finally:
+            self._waiters.discard(waiter)
+            other._waiters.discard(waiter)
 
 
 class LoopThread:

@@ -115,8 +115,7 @@ class StepRunner:
 
     def _begin_and_wait(self, dispatch: Dispatch) -> None:
         self._connection.call(self.dispatcher.begin, dispatch)
-        while not self._connection.finishes_by(dispatch.ending, math.inf):
-            pass
+        self._connection.finishes_by(dispatch.ending, math.inf)
 
     def _stop_and_keep_the_work(self, dispatch: Dispatch, inputs: Offer) -> None:
         """After Ctrl-C, or whatever else a signal handler raised. A second one gives the sandbox up."""
