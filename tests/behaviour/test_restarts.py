@@ -102,16 +102,14 @@ def test_steps_that_only_look_leave_the_saved_variables_current(interpreters):
         box("len(given)", inputs)
 
 
-def test_an_alarm_that_rings_between_steps_costs_no_worker(interpreters):
+def test_an_alarm_is_heard_during_steps_and_costs_no_worker_between_them(interpreters):
     box = interpreters()
-    pid = box(
-        "import os, signal\n"
-        "def ring(*_): open('rang', 'w').close(); raise TimeoutError\n"
-        "signal.signal(signal.SIGALRM, ring); os.getpid()"
-    )
-    box("os.system(f'(until [ -e go ]; do sleep 0.02; done; kill -ALRM {os.getpid()}) &')")
+    box("import os, signal\ndef ring(*_): raise TimeoutError('rang')\n_ = signal.signal(signal.SIGALRM, ring)")
+    pid = box("os.getpid()")
+    box(f"os.system('(until [ -e go ]; do sleep 0.02; done; kill -ALRM {pid}; touch sent) &')")
     box.write_file("go", "")
-    eventually(lambda: exists(box, "rang"))
+    eventually(lambda: exists(box, "sent"))
+    assert "TimeoutError: rang" in error_of(box, "signal.raise_signal(signal.SIGALRM)")
     assert box("os.getpid()") == pid
 
 

@@ -15,6 +15,7 @@ from ..protocol.clip import Clip
 from ..protocol.messages import NO_BODY, Answer, Done, Execute, Request
 from ..protocol.refusal import Unsendable
 from . import memory, origin, phase
+from .alarms import Alarms
 from .cell import Cell
 from .charts import Charts
 from .checkpoint import Checkpoint
@@ -50,6 +51,7 @@ class Worker:
         self._namespace = _new_main_module()
         vars(builtins)["display"] = self._charts.display
         self._reserve = memory.Reserve(gauge)
+        self._alarms = Alarms()
         self._is_in_model_code = False
         self._link.listen(self._answer)
         self._inputs = Inputs(inbox, gauge, self._namespace)
@@ -113,6 +115,7 @@ class Worker:
             outcome = self._run_model_code(step, cell)
         except BaseException as error:
             self._is_in_model_code = False
+            self._alarms.mute()
             advice = _OUT_OF_MEMORY if isinstance(error, MemoryError) else ""
             outcome = "raised", format_error(error) + advice, NO_BODY
         return cell, self._stubs.end_step() or outcome
@@ -129,6 +132,7 @@ class Worker:
             if not self._link.is_forked:
                 self._phase.set(phase.FINISHING)
             sys.setrecursionlimit(max(limit, sys.getrecursionlimit()))
+            self._alarms.mute()
 
     def _evaluate(self, step: Execute, cell: Cell) -> Outcome:
         origin.begin_step(step.step, step.turn)
@@ -136,6 +140,7 @@ class Worker:
         if step.restore is not None:
             return "value", "", values.dumps(self._checkpoint.restore(step.restore, step.restore_imports))
         self._reserve.hold()
+        self._alarms.unmute()
         if step.prelude:
             exec(step.prelude, self._namespace)
         value, as_text = cell.run(self._namespace), step.fields is not None

@@ -127,6 +127,8 @@ class WorkerProcess:
             for below, above in itertools.pairwise([2, *sorted(pipes), _HIGHEST_DESCRIPTOR]):
                 os.closerange(below + 1, above)
             Worker(directory, gauge, self.phase, *pipes).serve()
+        except MemoryError:
+            os.kill(os.getpid(), signal.SIGKILL)  # which is reported as that
         except BaseException as error:
             os.write(2, f"{error!r}\n".encode())
         finally:

@@ -1,0 +1,24 @@
+"""A timer can outlast the step that set it, and its handler may raise. So that is in place only during model code."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` is ten times as slow
+
+_TIMER_SIGNALS = (_signal.SIGALRM, _signal.SIGVTALRM, _signal.SIGPROF)
+
+
+class Alarms:
+    def __init__(self) -> None:
+        self._handlers: dict[int, object] = {}
+
+    def mute(self) -> None:
+        for number in _TIMER_SIGNALS:
+            if callable(handler := _signal.getsignal(number)) and handler is not _do_nothing:
+                self._handlers[number] = handler
+                _signal.signal(number, _do_nothing)
+
+    def unmute(self) -> None:
+        while self._handlers:
+            _signal.signal(*self._handlers.popitem())
+
+
+def _do_nothing(*_: object) -> None:
+    """Unlike SIG_IGN, this is not handed down to child processes."""
