@@ -51,11 +51,25 @@ def parse_one_at_a_time():
         ast.parse = parse_alone
 
 
+class MallocInfo(ctypes.Structure):
+    names = ("arena", "ordblks", "smblks", "hblks", "mapped", "usmblks", "fsmblks", "allocated", "free", "keepcost")
+    _fields_ = tuple((name, ctypes.c_size_t) for name in names)
+
+
 def usage():
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed memory for each thread that there has been
-    me = psutil.Process()
-    return {"threads": threading.active_count(), "descriptors": me.num_fds(), "MiB": me.memory_info().rss >> 20}
+    libc, me = ctypes.CDLL(None), psutil.Process()
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = MallocInfo
+    heap = libc.mallinfo2()
+    return {
+        "threads": threading.active_count(),
+        "descriptors": me.num_fds(),
+        "objects": sys.getallocatedblocks(),
+        "allocated MiB": round((heap.allocated + heap.mapped) / 2**20, 1),
+        "free MiB": heap.free >> 20,  # glibc keeps some for each thread that there has been, and the amount wanders
+        "MiB": me.memory_info().rss >> 20,
+    }
 
 
 class Call:
@@ -131,7 +145,9 @@ def many_calls(backend, provider, count, threads):
     print(f"  {troubled} calls met a fault: {dict(kinds)}")
     print(f"  cold {cold}\n  warm {before}\n  done {after}", flush=True)
     assert len(faults) == count and troubled >= count / 4
-    assert after["descriptors"] <= before["descriptors"] + 5 and after["MiB"] <= before["MiB"] + 15
+    growth = {name: after[name] - before[name] for name in before}
+    assert growth["descriptors"] <= 5 and growth["objects"] <= 5000 and growth["allocated MiB"] <= 2
+    assert growth["MiB"] - max(growth["free MiB"], 0) <= 15
     if provider:
         provider.reset()
 
