@@ -28,6 +28,7 @@ class Tracer:
     def __init__(self, identity: Callable[[], dict[str, Value]]) -> None:
         self.identity = identity  # asked for when a span ends, since the sandbox gets its id during the first
         self.latest: trace.Span | None = None
+        self.is_set_up_by_environment = "OTEL_PYTHON_TRACER_PROVIDER" in os.environ
 
     def span(self, name: str, **attributes: Value) -> "Span":
         """Time the block of a `with`, or else the time from now until `end`."""
@@ -82,7 +83,7 @@ class Span:
 
     def _start(self) -> "trace.Span | None":
         # A program that has set tracing up has imported it, so no other has to pay for the import.
-        if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
+        if "opentelemetry.trace" not in sys.modules and not self._tracer.is_set_up_by_environment:
             return None
         from opentelemetry import trace
 

@@ -115,7 +115,7 @@ def local():
     text, rows = length_of(logs(10)), length_of(records(50_000))
     calls = "for n in range(40): echo(value=n)"  # Monty allows a session 1,000 calls
     work = [  # with the most that our time may be, as a share of Local's and of Monty's
-        ("Repeat step, 10 MB string", lambda: repeated(text, 21), 1 / 100, 1 / 10),
+        ("Repeat step, 10 MB string", lambda: repeated(text, 61), 1 / 100, 1 / 10),
         ("The same, 0.5 s between steps", lambda: repeated(text, 9, pause=THINKING), None, None),
         ("Repeat step, 50,000 records, 0.5 s between steps", lambda: repeated(rows, 9, pause=THINKING), 1 / 4, 1 / 4),
         ("First step, 10 MB string", lambda: first(text, 9), 1, None),
@@ -126,7 +126,7 @@ def local():
     ]
     crowded = functools.partial(repeated, state=STATE)
     work += [
-        ("With state: repeat step, 10 MB string", lambda: crowded(text, 21), 1 / 100, 1 / 10),
+        ("With state: repeat step, 10 MB string", lambda: crowded(text, 61), 1 / 100, 1 / 10),
         ("With state: repeat step, records, 0.5 s between", lambda: crowded(rows, 9, pause=THINKING), 1 / 4, 1 / 4),
         ("With state: empty step", lambda: crowded(lambda box: box.execute("pass"), 1000), 3, None),
         ("With state: tool round trip", lambda: crowded(lambda box: box.execute(calls), 11, per=40), 3, None),

@@ -65,9 +65,11 @@ class Reserve:
         """As much as leaves a step as much again."""
         size = self._size
         while self._pages is None and size >= MiB:
-            with contextlib.suppress(OSError, MemoryError), mmap.mmap(-1, size, mmap.MAP_PRIVATE):
-                self._pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-            size //= 2
+            try:
+                with mmap.mmap(-1, size, mmap.MAP_PRIVATE):
+                    self._pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            except (OSError, MemoryError):
+                size //= 2
 
     def release(self) -> None:
         self._pages = None  # closing it by a call could itself need memory
