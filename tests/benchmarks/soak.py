@@ -121,6 +121,15 @@ class Call:
         return self.box.sandbox_id, self.faults
 
 
+def count_faults(faults, provider):
+    """Only counts are kept, so that the soak's own records do not pass for a leak."""
+    for request in provider.requests() if provider else ():
+        if request["sandbox"] in faults and (request["status"] or 0) in (429, 500, 502, 503):
+            faults[request["sandbox"]].add("429 or 5xx")
+    kinds = collections.Counter(kind for met in faults.values() for kind in met)
+    return len(faults), sum(map(bool, faults.values())), kinds
+
+
 def many_calls(backend, provider, count, threads):
     def run(numbers):
         with ThreadPoolExecutor(threads) as pool:
@@ -134,19 +143,14 @@ def many_calls(backend, provider, count, threads):
     cold, processes = usage(), set(psutil.Process().children(recursive=True))
     run(range(-100, 0))  # imports the SDK, and lets its pools and the allocator reach their working size
     before, began = usage(), time.monotonic()
-    faults = run(range(count))
+    sandboxes, troubled, kinds = count_faults(run(range(count)), provider)
     after = usage()
-    for request in provider.requests() if provider else ():
-        if request["sandbox"] in faults and (request["status"] or 0) in (429, 500, 502, 503):
-            faults[request["sandbox"]].add("429 or 5xx")
-    troubled = sum(map(bool, faults.values()))
-    kinds = collections.Counter(kind for met in faults.values() for kind in met)
     print(f"{backend}: {count} right answers in {time.monotonic() - began:.0f} s; no sandbox, process or thread left")
     print(f"  {troubled} calls met a fault: {dict(kinds)}")
     print(f"  cold {cold}\n  warm {before}\n  done {after}", flush=True)
-    assert len(faults) == count and troubled >= count / 4
+    assert sandboxes == count and troubled >= count / 4
     growth = {name: after[name] - before[name] for name in before}
-    assert growth["descriptors"] <= 5 and growth["objects"] <= 5000 and growth["allocated MiB"] <= 2
+    assert growth["descriptors"] <= 5 and growth["objects"] < 2000 and growth["allocated MiB"] <= 2
     assert growth["MiB"] - max(growth["free MiB"], 0) <= 15
     if provider:
         provider.reset()
