@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -42,12 +43,16 @@ def repo(tmp_path):
     return repo
 
 
-def leftovers(backend):
-    backend = resolve(backend)
-    return [each.id for each in our_snapshots(backend)] if isinstance(backend, CanSnapshot) else []
+def leftovers(backend, log):
+    """Of the snapshots that `log` tells of. On an engine, other tests and the user may have their own."""
+    if not isinstance(backend := resolve(backend), CanSnapshot):
+        return []
+    [name] = re.findall(r"Took the snapshot (\S+)", log)
+    return [each.id for each in our_snapshots(backend) if each.id == name]
 
 
-def test_each_call_gets_a_private_copy_that_works_as_any_sandbox(backend, without_dspy, repo, tmp_path):
+def test_each_call_gets_a_private_copy_that_works_as_any_sandbox(backend, without_dspy, repo, tmp_path, caplog):
+    caplog.set_level("INFO", "sandbox_rlm")
     options = {"files": {"repo": repo, "glob.py": b"1/0"}, "output_dir": tmp_path / "out", "env": {"WHO": "me"}}
     setup = "import os; started = os.environ['WHO'] + str(os.path.exists('ran')); open('ran', 'w').close()"
     factory = SandboxInterpreter.factory(backend=backend, packages=["six"], setup=setup, **options)
@@ -79,7 +84,7 @@ def test_each_call_gets_a_private_copy_that_works_as_any_sandbox(backend, withou
         with changed:
             assert not changed.execute("os.path.exists('repo')")
         assert repr(pickle.loads(pickle.dumps(prepared))) == repr(factory)
-    assert not leftovers(backend)
+    assert not leftovers(backend, caplog.text)
     assert look(prepared) == fresh
 
 
@@ -144,12 +149,14 @@ def test_a_prepared_container_keeps_its_confinement(engine, without_dspy):
 
 
 HOST = """
-import sys
+import logging, sys
 from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.transfer.packages import Packages
+logging.basicConfig()
+logging.getLogger("sandbox_rlm").setLevel("INFO")
 Packages._layers_for_dspy = lambda *_: []
 box = SandboxInterpreter.factory(backend=sys.argv[1]).prepare()()
-print(box.execute("1"), flush=True)
+print(box.execute("1"), box.session_id, flush=True)
 sys.stdin.read()
 """
 
@@ -177,11 +184,17 @@ def test_list_and_reap_find_what_a_killed_host_left(backend_name, backend, stand
     if not isinstance(resolve(backend), CanSnapshot):
         pytest.skip("It has no snapshots.")
     with host(backend_name) as process:
-        assert process.stdout.readline() == "1\n"
+        result, session_id = process.stdout.readline().split()
+        log = next(line for line in process.stderr if "Took the snapshot" in line)
         process.kill()
-    [name] = leftovers(backend)
-    assert cli.main(["list", "--backend", backend_name]) == 0
+    [name] = leftovers(backend, log)
+    assert result == "1" and cli.main(["list", "--backend", backend_name]) == 0
     assert f"{name}  {name[-32:]}" in capsys.readouterr().out.partition("SNAPSHOT")[2]
-    assert cli.main(["reap", "--backend", backend_name, "--older-than", "1h"]) == 0 and leftovers(backend_name)
-    assert cli.main(["reap", "--backend", backend_name, "--all"]) == 0 and not leftovers(backend_name)
+    reap = ["reap", "--backend", backend_name]
+    assert cli.main([*reap, "--session", name[-32:], "--older-than", "1h"]) == 0 and leftovers(backend, log)
+    if backend_name in standins:
+        assert cli.main([*reap, "--all"]) == 0
+    else:  # an engine is shared, so --all would delete other people's sandboxes
+        assert cli.main([*reap, "--session", session_id]) == cli.main([*reap, "--session", name[-32:]]) == 0
+    assert not leftovers(backend, log)
     assert not any(provider.snapshots() or provider.sandboxes() for provider in standins.values())
