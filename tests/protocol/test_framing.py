@@ -81,6 +81,12 @@ def test_the_parser_passes_on_only_well_formed_messages(line):
         assert {type(message.id), type(message.tool), *map(type, message.keywords)} == {int, str}
 
 
+@pytest.mark.parametrize("fields", [b'["Output","x"] junk', b'{"Output":1,"x":2}', b"[]"])
+def test_fields_are_one_list_and_nothing_more(fields):
+    with pytest.raises(ProtocolError):
+        decode(b"[%b,\tnull]" % fields)
+
+
 @given(st.binary(max_size=60), st.data())
 def test_a_clip_keeps_the_head_and_tail_whatever_the_chunking(printed, data):
     clip = Clip(20)

@@ -171,8 +171,10 @@ def decode_trusted(line: bytes, longest_fields: int | None = None) -> tuple[Mess
     tab = line.find(b",\t", 0, longest_fields)
     if tab < 0 or not line.startswith(b"[") or not line.endswith(b"]"):
         raise ValueError
-    kind, *fields = _read_json(line[1:tab].decode())[0]
-    return _KINDS[kind](*fields), line[tab + 2 : -1]
+    match json.loads(line[1:tab].decode()):
+        case [kind, *fields]:
+            return _KINDS[kind](*fields), line[tab + 2 : -1]
+    raise ValueError
 
 
 def _check_for(annotation: Any) -> Callable[[Any], bool]:
@@ -190,6 +192,5 @@ def _check_for(annotation: Any) -> Callable[[Any], bool]:
 
 
 _write_json = json.JSONEncoder(separators=(",", ":")).encode
-_read_json = json.JSONDecoder().raw_decode
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 _CHECKS = {kind: [_check_for(annotation) for annotation in kind.__annotations__.values()] for kind in _KINDS.values()}
