@@ -102,14 +102,15 @@ def test_steps_that_only_look_leave_the_saved_variables_current(interpreters):
         box("len(given)", inputs)
 
 
-def test_an_alarm_is_heard_during_steps_and_costs_no_worker_between_them(interpreters):
+@pytest.mark.parametrize("name", ["ALRM", "USR1"])
+def test_a_signal_is_heard_during_steps_and_costs_no_worker_between_them(interpreters, name):
     box = interpreters()
-    box("import os, signal\ndef ring(*_): raise TimeoutError('rang')\n_ = signal.signal(signal.SIGALRM, ring)")
+    box(f"import os, signal\ndef ring(*_): raise TimeoutError('rang')\n_ = signal.signal(signal.SIG{name}, ring)")
     pid = box("os.getpid()")
-    box(f"os.system('(until [ -e go ]; do sleep 0.02; done; kill -ALRM {pid}; touch sent) &')")
+    box(f"os.system('(until [ -e go ]; do sleep 0.02; done; sleep 0.1; kill -{name} {pid}; touch sent) &')")
     box.write_file("go", "")
     eventually(lambda: exists(box, "sent"))
-    assert "TimeoutError: rang" in error_of(box, "signal.raise_signal(signal.SIGALRM)")
+    assert "TimeoutError: rang" in error_of(box, f"signal.raise_signal(signal.SIG{name})")
     assert box("os.getpid()") == pid
 
 

@@ -48,6 +48,12 @@ class Link:
 
     def next_step(self) -> tuple[Execute, bytes]:
         """Steps come on a pipe of their own, so that no other thread has to wake for them."""
+        while True:
+            try:
+                self._steps.peek()  # takes nothing, so it is safe to repeat
+                break
+            except BaseException:  # from a signal handler that an earlier step left behind
+                os.fstat(self._steps.fileno())  # raises if that step closed the pipe instead
         step, body = decode_trusted(self._steps.readline()[:-1])
         assert isinstance(step, Execute)
         return step, body
