@@ -140,7 +140,10 @@ def test_a_copy_inherits_only_files_and_a_lost_answer_leaves_nothing(provider, w
 def test_a_prepared_container_keeps_its_confinement(engine, without_dspy):
     options = {"backend": engine.backend(scratch_mb=16), "packages": ["six"], "env": {"TOKEN": "hush-hush"}}
     with SandboxInterpreter.factory(**options).prepare() as prepared, prepared() as box:
-        assert box.execute("import os, six; os.statvfs(six.__file__).f_flag & os.ST_RDONLY")
+        is_flagged = box.execute("import os, six; os.statvfs(six.__file__).f_flag & os.ST_RDONLY")
+        assert is_flagged or engine.is_gvisor  # whose statvfs leaves the flag out
+        for change in ("os.chmod(six.__file__, 0o666)", "open(six.__file__, 'a')", "os.unlink(six.__file__)"):
+            assert re.search("Read-only file system|PermissionError", error_of(box, change))
         assert "No space" in error_of(box, "open('large', 'wb').write(bytes(17 * 2**20))")
         [about] = json.loads(engine.ask("container", "inspect", box.sandbox_id))
         assert about["HostConfig"]["ReadonlyRootfs"] and not about["Mounts"]

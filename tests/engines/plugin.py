@@ -15,8 +15,6 @@ from tests.engines.cluster import Cluster
 from tests.support import eventually
 
 _NO_ENGINE = "Neither Docker nor Podman answers, so the container tests were skipped."
-# The others pass a backend to a new process by name, and no name selects a runtime.
-_SUITES_FOR_GVISOR = ("behaviour", "dspy_facing", "backends")
 
 
 class Engine:
@@ -56,8 +54,8 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if not (name := chosen(config)):
             return "engine" not in item.fixturenames or item.get_closest_marker("any_engine")
-        if name == "gvisor" and item.path.parent.name not in _SUITES_FOR_GVISOR:
-            return False
+        if name == "gvisor" and item.path.parent.name == "examples":
+            return False  # they take a backend by name, and no name selects a runtime
         fits = all(name in mark.args for mark in item.iter_markers("engines"))
         return fits and {"engine", "backend_name"} & set(item.fixturenames)
 

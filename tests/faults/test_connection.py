@@ -92,7 +92,7 @@ def test_a_relay_that_is_killed_costs_no_more_than_a_worker(cloud):
     assert box("double(x)") == [1, 1]
 
 
-def test_a_suspended_host_finds_its_step_finished(backend, standins):
+def test_a_suspended_host_finds_its_step_finished(backend_name, standins):
     """On Superserve the sleep also outlasts the pings, which kills the command."""
     standins["superserve"].set(ping_interval=0.5)
     script = """
@@ -104,7 +104,7 @@ def test_a_suspended_host_finds_its_step_finished(backend, standins):
         box.execution_timeout = 2
         print(box('suspend(); time.sleep(0.5); 42'), box('43'))
     """
-    assert run_python(script, backend) == "42 43\n"
+    assert run_python(script, backend_name) == "42 43\n"
 
 
 @pytest.mark.once

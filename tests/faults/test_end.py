@@ -47,7 +47,7 @@ def test_exit_deletes_the_sandbox(provider, ending):
 
 
 @pytest.mark.once
-def test_a_forked_child_leaves_its_parents_sandbox_alone(backend):
+def test_a_forked_child_leaves_its_parents_sandbox_alone(backend_name):
     script = """
         import gc, os, sys, sandbox_rlm
         box = sandbox_rlm.SandboxInterpreter(backend=sys.argv[1])
@@ -62,7 +62,7 @@ def test_a_forked_child_leaves_its_parents_sandbox_alone(backend):
         os.wait()
         print(box('x'))
     """
-    assert run_python(script, backend) == "True\n1\n"
+    assert run_python(script, backend_name) == "True\n1\n"
 
 
 def test_shutdown_can_come_from_many_threads_and_from_a_tool(make):
