@@ -5,7 +5,6 @@ import functools
 import marshal
 import zlib
 from importlib import resources
-from types import CodeType
 from typing import NamedTuple
 
 from ..backends.base import Sandbox
@@ -71,13 +70,14 @@ def source(as_bytecode: bool) -> bytes:
         for file in resources.files("sandbox_rlm").joinpath(package).iterdir():
             if file.name.endswith(".py"):
                 texts[f"{package}/{file.name}"] = file.read_text(encoding="utf-8")
-    modules = {path: _marshal(_compile(text, path) if as_bytecode else text) for path, text in texts.items()}
-    return base64.b64encode(zlib.compress(_marshal(modules))) + b"\n"
+    modules = {path: _bytecode(text, path) if as_bytecode else _portable(text) for path, text in texts.items()}
+    return base64.b64encode(zlib.compress(_portable(modules))) + b"\n"
 
 
-def _marshal(value: str | CodeType | dict[str, bytes]) -> bytes:
+def _portable(value: str | dict[str, bytes]) -> bytes:
     return marshal.dumps(value, _PORTABLE_MARSHAL)
 
 
-def _compile(text: str, path: str) -> CodeType:
-    return compile(text, f"sandbox_rlm/{path}", "exec", dont_inherit=True, optimize=0)
+def _bytecode(text: str, path: str) -> bytes:
+    """Code is marshalled in this Python's own format, since an older one cannot hold all of its constants."""
+    return marshal.dumps(compile(text, f"sandbox_rlm/{path}", "exec", dont_inherit=True, optimize=0))
