@@ -24,6 +24,7 @@ class Files:
         self.root = os.getcwd()  # code may change directory later
         self._inbox = inbox
         self._flusher: Any = None
+        self.operations = {"unpack": self.unpack, "read": self.read, "list": self.listing, "locate": self.locate}
         values.READERS["path"] = self._as_path
         signal.signal(signal.SIGIO, lambda *_: None)  # sent if a file is opened while `writers` has a lease on it
 

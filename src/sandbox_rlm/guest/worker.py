@@ -155,10 +155,7 @@ class Worker:
             "ping": lambda: None,
             "describe": describe_guest,
             "install": self._importer.install,
-            "unpack": self._files.unpack,
-            "read": self._files.read,
-            "list": self._files.listing,
-            "locate": self._files.locate,
+            **self._files.operations,
         }
         try:
             failed, result = False, values.dumps(operations[request.operation](*values.loads(body)))
