@@ -11,7 +11,7 @@ from .tree import scan
 
 
 class Outputs:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, private_directory: str = "") -> None:
         self._root, self._top = root, os.path.join(root, "outputs")
         self._reported_strays: set[str] = set()
 
