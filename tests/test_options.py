@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
+import os
 import pickle
+import re
 import threading
 
 import cloudpickle
@@ -11,7 +13,7 @@ import pytest
 
 from sandbox_rlm import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter, backends
 from sandbox_rlm.backends import E2BBackend, LocalBackend, SuperserveBackend
-from tests.support import PROJECT, run_python, terminal
+from tests.support import PROJECT, error_of, run_python, terminal
 
 KEY = "a-very-secret-key"
 
@@ -62,6 +64,34 @@ def test_a_bad_option_fails_at_once_however_it_is_given(options, why):
     ):
         with pytest.raises((TypeError, ValueError), match=why):
             configure()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "meant"),
+    [
+        (["docker"], {}, "Did you mean backend='docker'"),
+        ([LocalBackend()], {}, "Did you mean backend=LocalBackend(...)"),
+        ([[print]], {}, "tools must be a dict"),
+        ([], {"timeout": 60}, "Did you mean 'execution_timeout'"),
+        ([], {"image": "python"}, "Did you mean 'template'"),
+        ([], {"memory_mb": 512}, "backend=LocalBackend(memory_mb=...)"),
+        ([], {"memory_mb": 512, "backend": "podman"}, "backend=PodmanBackend(memory_mb=...)"),
+        ([], {"api_key": KEY, "backend": "superserve"}, "backend=SuperserveBackend(api_key=...)"),
+        ([], {"namespace": "batch"}, "backend=KubernetesBackend(namespace=...)"),
+    ],
+)
+def test_a_natural_mistake_is_told_what_was_meant(arguments, options, meant):
+    with pytest.raises(TypeError, match=re.escape(meant)):
+        SandboxInterpreter.factory(*arguments, **options)
+
+
+@pytest.mark.parametrize("method", ["session", "prepare"])
+def test_a_factorys_method_on_the_class_says_where_it_is(method):
+    for source in (E2BInterpreter, E2BInterpreter()):
+        with pytest.raises(AttributeError, match=re.escape(f"E2BInterpreter.factory(...).{method}()")):
+            getattr(source, method)()
+    setattr(box := SandboxInterpreter(), method, "the user's own")
+    assert getattr(box, method) == "the user's own"
 
 
 def test_a_keyword_beats_a_class_attribute():
@@ -149,6 +179,91 @@ def test_a_key_is_in_no_pickle_or_repr():
     for thing in (Subclass, factory, Subclass.backend, TakesKey.factory(api_key=KEY)):
         assert KEY.encode() not in cloudpickle.dumps(thing) and KEY not in repr(thing)
     assert "env-value" not in repr(factory) and KEY not in repr(vars(Subclass.backend))
+
+
+SECRET_NAMES = ["GITHUB_TOKEN", "PGPASSWORD", "DB_PASS", "GH_PAT", "MYSQL_PWD", "OPENAI_API_KEY_2", "npm_authToken"]
+PLAIN_NAMES = ["PATH", "PWD", "OLDPWD", "TOKENIZERS_PARALLELISM", "MAX_TOKENS", "TOKEN_FILE", "PROXY_BYPASS", "COMPAT"]
+
+
+def configured(how, env):
+    """An `interpreter_factory` with this `env`."""
+    if how == "keyword":
+        return SandboxInterpreter.factory(env=env)
+    if how == "conversation":
+        return SandboxInterpreter.factory(env=env).session()
+    if how == "mixin":
+        return type("Subclass", (type("Mixin", (), {"env": env}), SandboxInterpreter), {})
+    subclass = type("Subclass", (SandboxInterpreter,), {"env": {}})
+    if how == "changed in place":
+        subclass.env.update(env)
+        return subclass
+    if how == "assigned later":
+        factory, subclass.env = subclass.factory(), env
+        return factory
+    if how == "computed instructions":
+        subclass.execution_instructions = property(lambda self: "Be brief.")
+        return subclass.factory(env=env)
+    return type("Subclass", (SandboxInterpreter,), {"env": env})
+
+
+WAYS = ["keyword", "conversation", "class", "mixin", "changed in place", "assigned later", "computed instructions"]
+
+
+def test_a_saved_program_has_no_secret_of_env_and_reads_each_when_it_runs(tmp_path, monkeypatch):
+    monkeypatch.delenv("GITHUB_TOKEN", raising=False)
+    program = dspy.Module()
+    program.rlms = [
+        dspy.RLM("n -> answer", interpreter_factory=configured(how, {"GITHUB_TOKEN": KEY, "STAGE": "test"}))
+        for how in WAYS
+    ]
+    program.save(tmp_path, save_program=True)
+    assert KEY.encode() not in (tmp_path / "program.pkl").read_bytes()
+    script = """
+        import os, sys, dspy
+        from tests.support import Scripted, terminal
+
+        dspy.configure(lm=Scripted(n=["import os; SUBMIT(os.environ['GITHUB_TOKEN'] + ' ' + os.environ['STAGE'])"]))
+        program = dspy.load(sys.argv[1], allow_pickle=True).deepcopy()
+        for rlm in program.rlms:
+            with terminal("Set the environment variable GITHUB_TOKEN"):
+                rlm(n=1)
+        os.environ.update(GITHUB_TOKEN="from-this-host", STAGE="not read")
+        for rlm in program.rlms:
+            print(rlm(n=1).answer)
+        program.save(sys.argv[1], save_program=True)
+    """
+    assert run_python(script, tmp_path) == "from-this-host test\n" * len(WAYS)
+    assert b"from-this-host" not in (tmp_path / "program.pkl").read_bytes()
+
+
+@pytest.mark.parametrize("how", ["keyword", "class", "mixin"])
+def test_saving_loading_and_copying_leave_the_originals_secrets_alone(how):
+    factory = configured(how, {"GITHUB_TOKEN": KEY})
+    cloudpickle.loads(cloudpickle.dumps(factory))
+    assert factory().env == copy.deepcopy(factory)().env == {"GITHUB_TOKEN": KEY}
+
+
+def test_which_values_of_env_are_saved(monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", KEY)
+    secret = dict.fromkeys(SECRET_NAMES, "short") | {"DATABASE": "postgres://me:pw@db/x", "HEADER": f"Bearer {KEY}"}
+    plain = dict.fromkeys(PLAIN_NAMES, "an ordinary value") | {"HF_TOKEN": "", "SITE": "https://example.com/@a?b=c"}
+    loaded = pickle.loads(pickle.dumps(SandboxInterpreter.factory(env=secret | plain)))
+    for name in secret:
+        monkeypatch.setenv(name, "read")
+    assert loaded().env == dict.fromkeys(secret, "read") | plain
+
+
+def test_a_tools_error_loses_the_values_that_are_named_like_secrets(make, monkeypatch):
+    values = {name: f"value-of-{name}" for name in SECRET_NAMES + PLAIN_NAMES}
+    values |= {"PATH": os.environ["PATH"], "LONGER_KEY": "value-of-GH_PAT-and-more"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+
+    def connect():
+        raise RuntimeError(" ".join(values.values()))
+
+    expected = [value if name in PLAIN_NAMES else "***" for name, value in values.items()]
+    assert " ".join(expected) in error_of(make({"connect": connect}), "connect()")
 
 
 def test_a_copy_keeps_the_key_and_a_loaded_factory_reads_the_environment(provider, monkeypatch):

@@ -1,17 +1,28 @@
-"""The three ways to set an option: a class attribute, a constructor keyword and a factory keyword."""
+"""The three ways to set an option: a class attribute, a constructor keyword and a factory keyword.
+
+`_read_options` lays keywords over attributes and checks the result. It runs when a subclass is defined, when a factory
+is made and when an interpreter is made, so a mistake fails where it was written.
+
+A saved DSPy program holds a pickle of its factory, or of its subclass with all the class attributes. Both leave out
+the secrets in `env`, which an interpreter then reads from the environment as it is made. Copies keep them.
+"""
 
 import dataclasses
 import difflib
 import functools
 import inspect
+import uuid
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Protocol, TypeVar
+
+from dspy import CodeInterpreterError
 
 from . import backends, keys
 from .conversation import Conversation
 from .dspy_internals import Tool
 from .instructions import instructions_for
-from .options import OPTION_NAMES, OptionAttributes, Options, check_options, unknown_option
+from .options import OPTION_NAMES, OptionAttributes, Options, check_options, check_tools, unknown_option
 from .prepared import Prepared
 
 T = TypeVar("T", bound="Configurable")
@@ -29,6 +40,7 @@ class Arguments(OptionAttributes):
 
 
 def constructor_like(_: Callable[P, object]) -> Callable[[Any], Callable[Concatenate[Any, P], None]]:
+    """Tells type checkers that an `__init__` with `**options` has the given class's parameters."""
     return lambda method: method
 
 
@@ -37,6 +49,7 @@ class _FactoryMethod(Protocol[P]):
 
 
 def _factory_like(_: Callable[P, object]) -> Callable[[Any], _FactoryMethod[P]]:
+    """As `constructor_like`, for `factory`."""
     return lambda method: method
 
 
@@ -47,10 +60,49 @@ class _Instructions:
         return instructions_for(_read_options(instance or owner, {}))
 
 
+class _OnlyOnFactories:
+    """Stands where users look for a method of `Factory`, and says how to reach it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"{self._name}() is a method of a factory: {owner.__name__}.factory(...).{self._name}().")
+
+
+class _ClassEnv:
+    """Holds the `env` of a class body. Reading the attribute gives the user's own dict, and a pickle has no secrets.
+
+    When cloudpickle loads a class that this process already has, it overwrites the attributes of that class. So a
+    pickle has an id as well, by which it finds the original, and the class does not lose its secrets.
+    """
+
+    _by_id: ClassVar["weakref.WeakValueDictionary[str, _ClassEnv]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, env: Mapping[str, Any], id: str) -> None:
+        self._env, self._id = env, id
+        self._by_id[id] = self
+
+    def __get__(self, instance: object, owner: type) -> Mapping[str, Any]:
+        return self._env
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_class_env, (keys.env_for_saving(self._env), self._id)
+
+
+def load_class_env(env: Mapping[str, Any], id: str) -> _ClassEnv:
+    """Saved programs call this, so its import path and its arguments must not change."""
+    return _ClassEnv._by_id.get(id) or _ClassEnv(env, id)
+
+
 class Configurable(OptionAttributes):
     """An object's options are its own attributes. `_checked_options` makes a copy of them for a sandbox to use."""
 
     execution_instructions: Any = _Instructions()
+
+    if not TYPE_CHECKING:
+        session = _OnlyOnFactories()
+        prepare = _OnlyOnFactories()
 
     _aliases: ClassVar[Mapping[str, str]] = {}
     _only_backend: ClassVar[str | None] = None
@@ -60,18 +112,19 @@ class Configurable(OptionAttributes):
             if name in cls._aliases:
                 setattr(cls, cls._aliases[name], value)
             elif name not in OPTION_NAMES and not name.startswith("_") and _looks_misspelt(name, value):
-                raise unknown_option(name, OPTION_NAMES)
+                raise unknown_option(name, OPTION_NAMES, cls.backend)
         _read_options(cls, {})
 
     @_factory_like(Arguments)
     @classmethod
     def factory(cls, tools: Any = None, output_fields: Any = None, **options: Any) -> Any:
         """An `interpreter_factory` that makes interpreters with these arguments."""
+        check_tools(tools)
         arguments = {"tools": tools, "output_fields": output_fields}
         return Factory(cls, {name: value for name, value in arguments.items() if value is not None} | dict(options))
 
     def _configure(self, keywords: Mapping[str, Any]) -> Options:
-        options = _read_options(self, keywords)
+        options = _with_secrets(_read_options(self, keywords))
         vars(self).update({name: getattr(options, name) for name in _option_names(type(self))})
         if "execution_instructions" in keywords:
             self.execution_instructions = keywords["execution_instructions"]
@@ -79,25 +132,28 @@ class Configurable(OptionAttributes):
 
     def _checked_options(self, **changes: Any) -> Options:
         own = {name: vars(self)[name] for name in OPTION_NAMES & vars(self).keys()}
-        return _read_options(self, own | changes)
+        return _with_secrets(_read_options(self, own | changes))
 
 
 class Factory(Generic[T]):
     """Makes a new interpreter at each call.
 
-    Saved DSPy programs hold a pickle of this, so its import path and its two arguments must not change.
+    Saved DSPy programs hold a pickle of this, so its import path and its arguments must not change. Those of release
+    0.1.0 pass two arguments, and then set `execution_instructions`.
     """
 
     __slots__ = ("__weakref__", "_interpreter", "_keywords", "execution_instructions")  # so a stray option is an error
 
-    def __init__(self, interpreter: type[T], keywords: dict[str, Any]) -> None:
+    def __init__(self, interpreter: type[T], keywords: dict[str, Any], instructions: str | None = None) -> None:
         self._interpreter = interpreter
-        self._keywords = {name: _snapshot(value) for name, value in keywords.items()}
+        self._keywords = {name: _shallow_copy(value) for name, value in keywords.items()}
         # A subclass's constructor may take keywords of its own.
         own = inspect.signature(interpreter).parameters
         options = _read_options(interpreter, {n: v for n, v in keywords.items() if n in OPTION_NAMES or n not in own})
         written = keywords.get("execution_instructions", inspect.getattr_static(interpreter, "execution_instructions"))
-        if isinstance(written, _PROPERTIES):
+        if instructions is not None:
+            written = instructions
+        elif isinstance(written, _PROPERTIES):
             written = self().execution_instructions
         self.execution_instructions: str = written if isinstance(written, str) else instructions_for(options)
 
@@ -114,15 +170,16 @@ class Factory(Generic[T]):
 
     def __deepcopy__(self, memo: object = None) -> "Factory[T]":
         """Copies of a program share the callbacks and the backend, as they share their LM."""
-        twin = Factory(self._interpreter, self._keywords)
-        twin.execution_instructions = self.execution_instructions
-        return twin
+        return Factory(self._interpreter, self._keywords, self.execution_instructions)
 
     __copy__ = __deepcopy__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        slots = {"execution_instructions": self.execution_instructions}
-        return Factory, (self._interpreter, self._keywords_without_keys()), (None, slots)
+        _guard_class_env(self._interpreter)
+        keywords = self._keywords_without_keys()
+        if isinstance(env := keywords.get("env"), Mapping):
+            keywords["env"] = keys.env_for_saving(env)
+        return Factory, (self._interpreter, keywords, self.execution_instructions)
 
     def __repr__(self) -> str:
         keywords = self._keywords_without_keys()
@@ -137,6 +194,7 @@ class Factory(Generic[T]):
 
 
 def _read_options(source: Configurable | type[Configurable], keywords: Mapping[str, Any]) -> Options:
+    _guard_class_env(source if isinstance(source, type) else type(source))
     values = {name: getattr(source, name) for name in _option_names(source)}
     values["on_output"] = _unbound_if_plain(values["on_output"], source)
     for keyword, value in keywords.items():
@@ -146,7 +204,7 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
         if name in OPTION_NAMES:
             values[name] = value
         elif name != "execution_instructions":
-            raise unknown_option(name, [*OPTION_NAMES, *source._aliases])
+            raise unknown_option(name, [*OPTION_NAMES, *source._aliases], keywords.get("backend", source.backend))
         elif not isinstance(value, str):
             raise TypeError(f"execution_instructions must be a string, not {type(value).__name__}.")
     # A subclass's property has no value until there is an object to read it on.
@@ -156,8 +214,24 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
     return options
 
 
+def _guard_class_env(cls: type) -> None:
+    """Keep the secrets of a class and its bases out of pickles. Done at each use, as `env` may be assigned later."""
+    for base in cls.__mro__:
+        if isinstance(env := vars(base).get("env"), Mapping):
+            base.env = _ClassEnv(env, uuid.uuid4().hex)  # type: ignore[attr-defined]
+
+
+def _with_secrets(options: Options) -> Options:
+    """Fill in the values of `env` that a saved program left out."""
+    try:
+        options.env = keys.with_secrets(options.env)
+    except LookupError as missing:
+        raise CodeInterpreterError(str(missing)) from None
+    return options
+
+
 def _option_names(source: object) -> frozenset[str]:
-    """`setup` is also a likely name for a subclass's own method."""
+    """A subclass may have a method of its own named `setup`, which is then not the option."""
     return OPTION_NAMES - {"setup"} if callable(getattr(source, "setup", None)) else OPTION_NAMES
 
 
@@ -176,5 +250,5 @@ def _looks_misspelt(name: str, value: object) -> bool:
     return not is_code and bool(difflib.get_close_matches(name, OPTION_NAMES, cutoff=0.85))
 
 
-def _snapshot(value: Any) -> Any:
+def _shallow_copy(value: Any) -> Any:
     return value.copy() if isinstance(value, (list, dict, set)) else value

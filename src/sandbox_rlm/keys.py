@@ -1,13 +1,28 @@
-"""Keeps credentials out of reprs, pickles, errors and whatever else the host tells the guest."""
+"""Keeps secrets out of saved programs, reprs, errors and whatever else the host tells the guest.
+
+A secret is the value of a variable whose name ends in a word such as TOKEN or PASSWORD, or the login in a URL. Text
+that is shown has each replaced by `***`. A pickle has the variable's name in place of its value, and the loaded
+program reads the value from its own environment.
+"""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
-_SECRET_NAME = re.compile(r"(^|_)(api_?key|key|token|secret|password|credentials?|auth)$", re.IGNORECASE)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+@")
-_SHORTEST_SECRET = 8
+# Only the end of a name counts, since that says what the value is: TOKEN_PATH is a path, and MAX_TOKENS a number.
+_SECRET_NAME = re.compile(
+    r"""(
+        password | passwd | passphrase | secret | token | apikey  # also when run together, as in PGPASSWORD
+        | (^|_) (key | pass | pat | auth | credentials?)          # only as a whole word, unlike in BYPASS
+        | _pwd                                                    # MYSQL_PWD, but not the working directory
+    ) (_?\d+)? $""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s\"]+@")
+_QUERY_IN_URL = re.compile(r"(://[^\s?]*)\?[^\s`'\")]+")
+_SHORTEST_SECRET = 8  # removing shorter values from a text would garble it
 
 
 class ApiKey:
@@ -27,14 +42,52 @@ class ApiKey:
         return type(self), (self.variable,)
 
 
+@dataclass(frozen=True)
+class NotSaved:
+    """What a saved program holds in place of a secret. Saves name this class and its attribute."""
+
+    variable: str
+
+
+def for_saving(variable: str, value: Any) -> Any:
+    """`value`, or `NotSaved` in place of one that is named like a secret or has a secret in it."""
+    is_secret = isinstance(value, str) and value and (_SECRET_NAME.search(variable) or redact(value) != value)
+    return NotSaved(variable) if is_secret else value
+
+
+def env_for_saving(env: Mapping[str, Any]) -> dict[str, Any]:
+    return {variable: for_saving(variable, value) for variable, value in env.items()}
+
+
+def with_secrets(saved: Any) -> Any:
+    """A copy of nested dicts and lists, with each `NotSaved` read from the environment. Raises `LookupError`."""
+    if isinstance(saved, dict):
+        return {key: with_secrets(value) for key, value in saved.items()}
+    if isinstance(saved, list):
+        return [with_secrets(value) for value in saved]
+    if not isinstance(saved, NotSaved):
+        return saved
+    if value := os.environ.get(saved.variable):
+        return value
+    raise LookupError(
+        f"Set the environment variable {saved.variable}. This program passes it to its sandbox, "
+        "and the value looked like a secret, so it was left out when the program was saved."
+    )
+
+
 def may_be_secret(name: str, value: str) -> bool:
-    return len(value) >= _SHORTEST_SECRET and (bool(_SECRET_NAME.search(name)) or redact(value) != value)
+    return len(value) >= _SHORTEST_SECRET and isinstance(for_saving(name, value), NotSaved)
 
 
 def redact(text: str, known: Iterable[str] = ()) -> str:
-    """`text` without the `known` secrets, those in environment variables named like one, or those in URLs."""
+    """`text` without the `known` secrets, those in the host's environment, or the logins in URLs."""
     in_environment = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    for secret in (*known, *in_environment):
+    for secret in sorted({*known, *in_environment}, key=len, reverse=True):  # one secret may be a part of another
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
-    return _URL_CREDENTIALS.sub("***@", text)
+    return _LOGIN_IN_URL.sub("***@", text)
+
+
+def redact_downloads(text: str) -> str:
+    """As `redact`, and without the queries of URLs too, since the query of a download is often its signature."""
+    return _QUERY_IN_URL.sub(r"\1?***", redact(text))

@@ -13,9 +13,13 @@ from pydantic import Field, PlainValidator
 
 from . import backends
 from .backends.base import Backend
+from .keys import NotSaved
 from .protocol.limits import MAX_CODE
 from .transfer import requirements
 from .transfer.files import Source, guest_path
+
+# Names from other libraries, whose spelling would lead to the wrong option or to none.
+_LIKELY_MEANT = {"timeout": "'execution_timeout', the seconds that one step may take", "image": "'template'"}
 
 
 def _mistake(name: str, wanted: str, value: object, error: type[Exception]) -> Exception:
@@ -46,13 +50,13 @@ def _backend(value: Any) -> Any:
     return value
 
 
-def _env(value: Any) -> dict[str, str]:
+def _env(value: Any) -> dict[str, str | NotSaved]:
     env = _dict("env", value)
     for key, text in env.items():
         is_name = isinstance(key, str) and key.isascii() and key.isidentifier()
         _require(is_name, "A name in env", "letters, digits and underscores", key, ValueError)
-        _require(isinstance(text, str), f"env[{key!r}]", "a string", text)
-        if "\0" in text:
+        _require(isinstance(text, (str, NotSaved)), f"env[{key!r}]", "a string", text)
+        if isinstance(text, str) and "\0" in text:
             raise ValueError(f"env[{key!r}] contains a NUL character, which no environment can hold.")
     return env
 
@@ -140,10 +144,36 @@ def check_options(values: Mapping[str, Any]) -> Options:
     raise _mistake(name, wanted, values[name], TypeError if problem["type"].endswith("_type") else ValueError)
 
 
-def unknown_option(name: str, known: Iterable[str]) -> TypeError:
+def check_tools(tools: object) -> None:
+    """`tools` is the first positional argument, which is where users also try a backend."""
+    if isinstance(tools, Mapping | None):
+        return
+    message = f"tools must be a dict of names and functions, not {type(tools).__name__}."
+    if isinstance(tools, str) and tools in backends.BY_NAME:
+        message += f" Did you mean backend={tools!r}?"
+    elif isinstance(tools, Backend):
+        message += f" Did you mean backend={type(tools).__name__}(...)?"
+    raise TypeError(message)
+
+
+def unknown_option(name: str, known: Iterable[str], backend: object) -> TypeError:
+    """`backend` is the value of that option, which has not been checked yet."""
     known = sorted(known)
-    close = difflib.get_close_matches(name, known, 1)
-    advice = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
-    if name == "api_key":
-        advice = "A key is an argument of the backend: backend=E2BBackend(api_key=...), from sandbox_rlm.backends."
+    if name in _LIKELY_MEANT:
+        advice = f"Did you mean {_LIKELY_MEANT[name]}?"
+    elif owner := _backend_that_takes(name, backend):
+        advice = f"It is an argument of the backend: backend={owner}({name}=...), from sandbox_rlm.backends."
+    elif close := difflib.get_close_matches(name, known, 1):
+        advice = f"Did you mean {close[0]!r}?"
+    else:
+        advice = f"The options are {', '.join(known)}."
     return TypeError(f"There is no option {name!r}. {advice}")
+
+
+def _backend_that_takes(argument: str, chosen: object) -> str | None:
+    """The name of a backend's class that has this argument: the chosen backend's, if that is one of them."""
+    takers = {name: kind for name, kind in backends.BY_NAME.items() if argument in inspect.signature(kind).parameters}
+    if not takers:
+        return None
+    name = backends.name_of(chosen if isinstance(chosen, (str, Backend)) else None)
+    return takers.get(name, next(iter(takers.values()))).__name__

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import uv
 
-from .requirements import without_credentials
+from ..keys import redact_downloads
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Commands:
                 complaint = self._wait(process)
             finally:
                 process.kill()
-        return without_credentials(complaint).strip()[-2000:] if process.returncode else None
+        return redact_downloads(complaint).strip()[-2000:] if process.returncode else None
 
     def _wait(self, process: "subprocess.Popen[str]") -> str:
         while time.monotonic() < self.until:

@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import parse_wheel_filename
 
+from ..keys import redact_downloads
+
 Package = str | os.PathLike[str]
 
 _PATH = re.compile(r"(?!-)(?!.*://)(\.\.?|.*[/\\].*|.*\.(whl|txt|in))(\[[\w\s,.-]*\])?")
@@ -71,10 +73,6 @@ def as_constraint(text: str) -> str:
     return str(requirement)
 
 
-def without_credentials(text: str) -> str:
-    return re.sub(r"(://[^\s?]*)\?[^\s`'\")]+", r"\1?***", re.sub(r"://[^\s/]*@", "://***@", text))
-
-
 def _parse(text: Any) -> Requirement | Local:
     with contextlib.suppress(InvalidRequirement):
         if isinstance(text, str) and (parts := _PATH_PARTS.fullmatch(text)):
@@ -91,7 +89,7 @@ def _parse(text: Any) -> Requirement | Local:
                 )
             return requirement
     raise ValueError(
-        f"packages: {without_credentials(repr(text))} is not a requirement such as 'pandas', 'duckdb>=1' or "
+        f"packages: {redact_downloads(repr(text))} is not a requirement such as 'pandas', 'duckdb>=1' or "
         "'name @ URL', nor the path of a wheel, a project or a requirements file."
     )
 
