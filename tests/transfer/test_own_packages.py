@@ -1,6 +1,7 @@
 """Wheels, projects and requirements files in `packages`."""
 
 import hashlib
+import logging
 import os
 import pickle
 import re
@@ -15,18 +16,22 @@ from tests.transfer.wheels import make_wheel
 
 
 def test_a_project_is_built_again_only_after_an_edit(interpreters, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "sandbox_rlm")
     (code := tmp_path / "my project/mine").mkdir(parents=True)
-    (code.parent / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"\n')
+    (code.parent / "pyproject.toml").write_text(
+        '[project]\nname = "mine"\nversion = "1"\n[tool.uv]\nrequired-version = "<0.1"'
+    )
     (code / "__init__.py").write_text("value = 1")
     (code / "old.py").touch()
     look = "import importlib.util, mine; [mine.value, bool(importlib.util.find_spec('mine.old'))]"
-    assert interpreters(packages=[code.parent])(look) == [1, True]
+    assert interpreters(backend="local", packages=[code.parent])(look) == [1, True]
     assert interpreters(backend="e2b", packages=[str(code.parent)])(look) == [1, True]
-    assert caplog.text.count("Building a wheel") == 1
+    assert caplog.text.count("building a wheel") == 1
     (code / "__init__.py").write_text("value = 2")
     (code / "old.py").unlink()
-    assert interpreters(packages=[code.parent])(look) == [2, False]
+    assert interpreters(backend="local", packages=[code.parent])(look) == [2, False]
     assert sorted(os.listdir(code.parent)) == ["mine", "pyproject.toml"]
+    assert max(record.levelno for record in caplog.records) == logging.INFO
 
 
 def test_a_requirements_file_keeps_its_meaning(interpreters, tmp_path):
@@ -46,6 +51,15 @@ def test_a_requirements_file_keeps_its_meaning(interpreters, tmp_path):
     assert box("import own, sandbox_rlm_checked, sandbox_rlm_limited as limited; limited.version") == "1.0"
     with terminal("(?i)hash mismatch"):
         box_with("0" * 64).start()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_requirements_file_from_windows_installs(encoding, interpreters, tmp_path):
+    make_wheel(tmp_path, "own")
+    (tmp_path / "list.txt").write_bytes("\ufeff# é\r\npytest \\\r\n  >=1\r\n".encode(encoding))
+    (tmp_path / "all.txt").write_bytes("\ufeff./own-1.0-py3-none-any.whl\r\n".encode(encoding))
+    assert requirements.read([tmp_path / "list.txt"]).requirements == ["pytest>=1"]
+    assert interpreters(packages=[tmp_path / "all.txt"])("import own; own.version") == "1.0"
 
 
 def test_the_prompt_has_names_and_no_paths_or_credentials(tmp_path, monkeypatch):

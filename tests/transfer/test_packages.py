@@ -14,12 +14,12 @@ import pytest
 from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.connection import Connection
 from sandbox_rlm.guest.imports import describe_guest
-from sandbox_rlm.transfer import host_dspy, packages
+from sandbox_rlm.transfer import commands, host_dspy, packages
 from sandbox_rlm.transfer.commands import Commands
 from sandbox_rlm.transfer.guest_python import GuestPython
 from sandbox_rlm.transfer.wheels import Wheels
 from tests.support import error_of, needs_dspy_35, run_python, run_rlm, terminal
-from tests.transfer.wheels import make_wheel
+from tests.transfer.wheels import make_source_archive, make_wheel
 
 SHELL = "import subprocess; subprocess.getoutput(command)"
 REQUIRE = "import sys; [require] = [finder.require for finder in sys.meta_path if hasattr(finder, 'require')]"
@@ -241,6 +241,98 @@ def test_a_copy_of_the_layers_works_elsewhere_without_the_host(remote, index, sh
         both.main(), sys.stdout.flush(), os.system("both")
     """
     assert run_python(script, tmp_path / "in box") == "second\nsecond\n"
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """DSPy needs nothing, so that an index of a few wheels is enough."""
+    monkeypatch.setattr(host_dspy, "requirements", list)
+
+
+@pytest.mark.parametrize("listed", ["words", "needs-words"])
+def test_an_old_release_taken_for_want_of_a_wheel_is_named_with_the_fix(listed, remote, index, alone, tmp_path, caplog):
+    packages._warn_once.cache_clear()
+    make_wheel(index, "words", "1.0")
+    make_wheel(index, "words", "2.0", requires=["options"])
+    make_wheel(index, "needs_words", requires=["words"])
+    make_source_archive(index, "options", f"open({str(tmp_path / 'ran')!r}, 'w')")
+    version = "import words; words.version"
+    assert [remote(packages=[listed])(version) for _ in range(2)] == ["1.0", "1.0"]
+    [warning] = caplog.messages
+    assert all(part in warning for part in ("words==1.0", "words==2.0", "options", "pip wheel"))
+    caplog.clear()
+    packages._warn_once.cache_clear()
+    assert remote(packages=[listed, "words==1.0"])(version) == "1.0"
+    assert remote(packages=[listed, make_wheel(tmp_path, "options")])(version) == "2.0"
+    with terminal("(?s)options.*pip wheel"):
+        remote(packages=["words>=2"]).start()
+    assert not caplog.messages and not (tmp_path / "ran").exists()
+
+
+def test_a_first_run_warns_of_nothing_but_a_long_wait(make, index, alone, caplog, monkeypatch):
+    make_wheel(index, "base", "1.0")
+    make_wheel(index, "base", "2.0")
+    make_wheel(index, "fussy", requires=["base<2"])
+    assert make(packages=["base", "fussy"])("import base; base.version") == "1.0"
+    assert not caplog.messages
+    monkeypatch.setattr(commands, "_QUIET_SECONDS", 0)
+    make(packages=["base>1"]).start()
+    assert caplog.text.count("still fetching base") == 1
+
+
+@pytest.fixture
+def project(no_index, alone, tmp_path, monkeypatch):
+    """The working directory, with an index in `wheels/`, in a home that has no uv settings."""
+    (wheels := tmp_path / "project/wheels").mkdir(parents=True)
+    (tmp_path / "home/uv").mkdir(parents=True)
+    for version in ("1.0", "2.0"):
+        make_wheel(wheels, "base", version)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(wheels.parent)
+    return wheels.parent
+
+
+NOT_FOR_GUESTS = 'required-version = "<0.1"\noverride-dependencies = ["base==1.0"]\nresolution = "lowest"\n'
+
+
+@pytest.mark.parametrize("file", ["pyproject.toml", "uv.toml", "../uv.toml", "../home/uv/uv.toml", "../named.toml"])
+def test_only_the_index_settings_of_a_file_apply(file, project, remote, monkeypatch):
+    wheels = os.path.relpath(project / "wheels", (project / file).parent)
+    settings = f"{NOT_FOR_GUESTS}find-links = [{wheels!r}]\npip.require-hashes = true\n"
+    Path(file).write_text("[tool.uv]\n" * (file == "pyproject.toml") + settings)
+    if "named" in file:
+        monkeypatch.setenv("UV_CONFIG_FILE", file)
+    assert remote(packages=["base"])("import base; base.version") == "2.0"
+
+
+def test_only_the_index_variables_apply(project, remote, monkeypatch):
+    Path("overrides.txt").write_text("base==1.0")
+    for name, value in {"FIND_LINKS": "wheels", "REQUIRE_HASHES": "1", "OVERRIDE": "overrides.txt"}.items():
+        monkeypatch.setenv(f"UV_{name}", value)
+    assert remote(packages=["base"])("import base; base.version") == "2.0"
+
+
+def test_a_workspaces_indexes_come_before_the_users(project, monkeypatch):
+    def indexes(*entries):
+        return "index = [" + ", ".join(f'{{format = "flat", {entry}}}' for entry in entries) + "]\n"
+
+    for folder, name, version in (("wheels", "base", "3.0"), ("more", "base", "4.0"), ("last", "extra", "1.0")):
+        (project.parent / "home/uv" / folder).mkdir()
+        make_wheel(project.parent / "home/uv" / folder, name, version)
+    users = indexes('name = "main", url = "wheels"', 'url = "more", default = true', 'url = "last"')
+    (project.parent / "home/uv/uv.toml").write_text(users)
+    ours = indexes('name = "main", url = "wheels", default = true')
+    Path("pyproject.toml").write_text(f'[tool.uv]\nworkspace.members = ["member"]\n{ours}')
+    Path("member").mkdir()
+    Path("member/pyproject.toml").write_text('[project]\nname = "member"\nversion = "1"\n[tool.uv]\npackage = false')
+    monkeypatch.chdir("member")
+    assert wheels_for(guest()).resolve(["base", "extra"], [], {}) == {"base": "base==2.0", "extra": "extra==1.0"}
+
+
+def test_broken_settings_are_named(project, remote):
+    Path("uv.toml").write_text("index = [")
+    with terminal(r"uv\.toml are not valid TOML"):
+        remote(packages=["base"]).start()
 
 
 def guest(**about):

@@ -1,5 +1,7 @@
 """Makes small wheels, so that tests of packages need no index."""
 
+import io
+import tarfile
 import zipfile
 
 
@@ -19,3 +21,10 @@ def make_wheel(directory, name, version="1.0", files=None, requires=(), scripts=
         for member, text in members.items():
             wheel.writestr(zipfile.ZipInfo(member), text)
     return path
+
+
+def make_source_archive(directory, name, setup):
+    """A release that has no wheel. `setup` is its setup.py."""
+    with tarfile.open(directory / f"{name}-1.0.tar.gz", "w:gz") as archive:
+        (member := tarfile.TarInfo(f"{name}-1.0/setup.py")).size = len(setup)
+        archive.addfile(member, io.BytesIO(setup.encode()))

@@ -36,15 +36,17 @@ class GuestPython(pydantic.BaseModel):
 
     @property
     def uv_arguments(self) -> list[str]:
+        return ["--python-version", self.python, "--python-platform", self.uv_platform]
+
+    @property
+    def uv_platform(self) -> str:
         machine = self.machine.replace("arm64", "aarch64")
         if self.system == "darwin":
-            platform = f"{machine}-apple-darwin"
-        elif self.glibc:
+            return f"{machine}-apple-darwin"
+        if self.glibc:
             minor = int(self.glibc.split(".")[1])
-            platform = f"{machine}-manylinux_2_{max((known for known in _MANYLINUX if known <= minor), default=17)}"
-        else:
-            platform = f"{machine}-unknown-linux-musl"
-        return ["--python-version", self.python, "--python-platform", platform]
+            return f"{machine}-manylinux_2_{max((known for known in _MANYLINUX if known <= minor), default=17)}"
+        return f"{machine}-unknown-linux-musl"
 
     @property
     def uv_environment(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ later layer is resolved with the earlier ones held fixed, so a version never cha
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 
@@ -56,6 +57,10 @@ class Packages:
             # Resolved together with DSPy's dependencies, so that a later `import dspy` cannot meet a conflict.
             together = self._resolve([*wanted, *host_dspy.requirements()], guest, until)
             pins = self._wheels(guest, until).resolve(wanted, list(together.values()), {})
+            for message in self._wheels(guest, until).passed_over(
+                pins, wanted, self._requested.constraints, host_dspy.pins()
+            ):
+                _warn_once(message)
             layers, names = self._ship(pins, guest, until), list(pins)
         else:  # they may be on no index, so they only narrow later choices
             self._fixed += map(requirements.as_constraint, wanted)
@@ -170,3 +175,8 @@ class Packages:
 
     def _commands(self, until: float) -> Commands:
         return Commands(until, self._connection.raise_if_ended)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

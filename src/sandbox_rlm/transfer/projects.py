@@ -11,7 +11,6 @@ from pathlib import Path
 from packaging.utils import parse_wheel_filename
 
 from ..cache_location import cache_directory
-from ..log import logger
 from .cache import cached
 from .commands import Commands
 from .requirements import Local
@@ -40,12 +39,12 @@ def _copy(wheel: Path, folder: Path) -> None:
 
 
 def _build(project: Path, folder: Path, commands: Commands) -> None:
-    logger.warning("Building a wheel of %s", project)
     # setuptools would otherwise build inside the project, and pack deleted modules that its last build left there.
     settings, scratch = folder.with_name("setuptools.cfg"), str(folder.parent).replace("%", "%%")
     settings.write_text(f"[build]\nbuild_base = {scratch}/build\n[egg_info]\negg_base = {scratch}\n", encoding="utf-8")
     arguments = ["build", "--wheel", str(project), "--out-dir", str(folder), "--python", sys.executable]
-    if (complaint := commands.uv(arguments, {"DIST_EXTRA_CONFIG": str(settings)})) is not None:
+    complaint = commands.uv(arguments, {"DIST_EXTRA_CONFIG": str(settings)}, f"building a wheel of {project}")
+    if complaint is not None:
         raise ImportError(f"Could not build a wheel of {project}. `uv build --wheel` there shows more.\n{complaint}")
 
 

@@ -1,6 +1,7 @@
 """Reads the `packages` option: requirements, local wheels and projects, and requirements files. It runs nothing."""
 
 import contextlib
+import json
 import os
 import re
 import tomllib
@@ -131,8 +132,10 @@ def _is_installable(path: Path) -> bool:
 def _read_file(path: Path, requested: Requested, files: tuple[Path, ...]) -> None:
     if path in files:
         raise ValueError(f"packages: {path} includes itself.")
+    data = path.read_bytes()
     try:
-        for line in path.read_text(encoding="utf-8-sig").replace("\\\n", " ").splitlines():
+        text = data.decode(json.detect_encoding(data))  # by its byte order mark, as pip and uv do
+        for line in re.sub(r"\\\r?\n", " ", text).splitlines():
             line = re.sub(r"(^|\s)#.*", "", line).strip()
             if line := re.sub(r"\$\{(\w+)\}", lambda match: os.environ.get(match[1], match[0]), line):
                 _read_line(line, requested, (*files, path))
