@@ -8,6 +8,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from ..backends.base import Sandbox
+from ..time_zone import host_zone
 
 # Written for any Python, so that one that is too old can say so.
 _LOADER = """\
@@ -48,6 +49,7 @@ def to_attach(sandbox: Sandbox, name: str, attempt: int, is_sealed: bool) -> Com
         "name": name,
         "shut_sockets": sandbox.must_shut_sockets,
         "is_local": sandbox.is_local,
+        "zone": host_zone(),
         "attempt": attempt if getattr(sandbox, "can_reattach", False) else None,
     }
     return Command(["-u", "-X", "utf8", "-c", _LOADER.format(read_modules=read_modules, settings=settings)], stdin)

@@ -1,19 +1,25 @@
 """The first code that the loader runs. It makes the guest's modules importable from memory, and starts the relay."""
 
+import binascii
 import gc
 import marshal
 import os
 import sys
+import time
+import zlib
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _PACKAGE = "_sandbox_rlm"  # not our own name, which the guest may have installed
 
 
-def main(modules: dict[str, bytes], name: str, shut_sockets: bool, is_local: bool, attempt: int | None) -> None:
+def main(
+    modules: dict[str, bytes], name: str, shut_sockets: bool, is_local: bool, zone: tuple[str, str], attempt: int | None
+) -> None:
     gc.disable()  # until the imports are done, which make many objects and no garbage
     sys.meta_path.insert(0, _MemoryImporter(modules))
     directory = _make_directory(name)
+    _provide_time_zone(*zone, directory)
     if shut_sockets:
         try:
             _load("guest.seccomp").shut_sockets()
@@ -46,6 +52,18 @@ def _make_directory(name: str) -> str:
         else:
             return directory
     sys.exit(f"The guest has nowhere to write ({'; '.join(failures)}). Set TMPDIR in env to a writable directory.")
+
+
+def _provide_time_zone(name: str, rules: str, directory: str) -> None:
+    """`TZ` names the host's zone, unless the user set another. A machine that lacks it would silently use UTC."""
+    is_known = name != "localtime" and os.access(f"/usr/share/zoneinfo/{name}", os.R_OK)
+    if rules and os.environ.get("TZ") == name and not is_known:
+        path = os.environ["TZ"] = f"{directory}/zoneinfo/{name}"
+        if not os.path.exists(path):  # a later connection may find the disk full
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(zlib.decompress(binascii.a2b_base64(rules)))
+        time.tzset()
 
 
 class _MemoryImporter:

@@ -15,6 +15,7 @@ from ..log import logger
 from ..options import Options
 from ..protocol.lines import ProtocolError
 from ..protocol.states.session import Event, SessionState
+from ..time_zone import host_zone
 from ..transfer import files, outputs
 from .nesting import SessionTree
 from .prepared_disk import Contents, PreparedDisk
@@ -178,7 +179,8 @@ class Session:
             raise Ended(str(error)) from None
         self.backend_name = backend.name
         lease = options.sandbox_timeout
-        spec = Spec(options.template, options.network, options.env, math.ceil(lease), {SESSION_TAG: self.id})
+        env = {"TZ": host_zone()[0], **options.env}
+        spec = Spec(options.template, options.network, env, math.ceil(lease), {SESSION_TAG: self.id})
         snapshot, directory = (prepared.snapshot, prepared.directory) if prepared else (None, None)
         manager = SandboxManager(backend, dataclasses.replace(spec, snapshot=snapshot), lease)
         connection = Connection(manager, options.start_timeout, directory)
