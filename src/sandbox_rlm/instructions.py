@@ -12,7 +12,7 @@ _OPENING = "Code runs in a persistent, sandboxed CPython"
 _ALWAYS = (
     f"{_OPENING} with the full standard library, subprocess too. "
     "Write files in the working directory. Threads may call tools. "
-    "Do not install packages, or count on the network unless told that it is on. "
+    "Do not install packages. "
     "Inputs are reset at each step."
 )
 LASTS_ONE_CALL = "Other variables and files last between steps, not between turns."
@@ -68,15 +68,16 @@ def corrections(prompt: str, instructions: str, options: Options) -> str:
 def _facts(options: Options) -> list[_Fact]:
     seconds, packages = options.execution_timeout, requirements.names(options.packages)
     ending = "is stopped" if options.on_timeout == "interrupt" else "ends the whole run"
-    files = _listed(sorted(map(repr, options.files)))
+    added, files = _listed(sorted(packages)), _listed(sorted(map(repr, options.files)))
     return [
-        _Fact("The network is on", "." if options.network else None, "The network is off."),
+        _Fact("The network is ", "on." if options.network else "off.", ""),
         _Fact(
             "A step that takes more than ",
             f"{seconds:g} seconds {ending}." if seconds else None,
             "Steps have no deadline.",
         ),
-        _Fact("Installed packages: ", _listed(sorted(packages)), "No packages were added."),
+        _Fact("Besides what was installed already, there are these packages: ", added, "No packages were added."),
+        _Fact("Set for you in os.environ: ", _listed(sorted(options.env)), ""),
         _Fact("Files provided in the working directory: ", files, "The working directory began with no files."),
         _Fact("Already defined: ", _listed(_defined_by(options.setup or "")), ""),
         _Fact("Save files for the user", " under outputs/." if options.output_dir is not None else None, ""),
