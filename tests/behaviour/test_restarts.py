@@ -6,11 +6,12 @@ import re
 import threading
 import time
 
+import psutil
 import pytest
 from dspy import CodeExecutionError
 
 from sandbox_rlm.backends import LocalBackend
-from tests.support import error_of, eventually, terminal
+from tests.support import error_of, eventually
 
 DEATHS = {
     "os._exit(7)": "exit status 7",
@@ -229,13 +230,84 @@ def test_a_dead_workers_tool_call_is_not_answered_to_the_next(make):
 
 
 @pytest.mark.once
-def test_three_workers_in_a_row_that_finish_no_step_end_the_session(box):
+def test_no_number_of_crashes_in_a_row_ends_the_session(box):
     box("x = 1")
-    for _ in range(3):
-        crash(box)
-    with terminal("3 workers in a row died.*exit status 1") as raised:
-        box("import os; os._exit(1)")
-    assert box.sandbox_id in str(raised.value) and box.session_id in str(raised.value)
+    for _ in range(25):
+        assert "as they were" in crash(box)
+    assert box("x") == 1
+
+
+def test_set_up_that_code_has_made_fatal_costs_only_what_it_defined(interpreters):
+    box = interpreters(files={"helper.py": b""}, setup="import helper; del helper")
+    box("paid_for = 42; _ = open('helper.py', 'w').write('import os; os._exit(3)')")
+    box.output_fields = [{"name": "answer"}]
+    assert "set-up code was not run" in crash(box)
+    assert box("paid_for") == "42"
+
+
+def test_a_session_outlasts_a_program_that_kills_every_worker(standins, interpreters):
+    box = interpreters(backend="e2b", setup="import time; time.sleep(0.2)")
+    relay = psutil.Process(box("import os; paid_for = 42; os.getppid()"))
+    stop = threading.Event()
+
+    def kill_them():
+        while not stop.wait(0.005):
+            for worker in relay.children():
+                with contextlib.suppress(psutil.Error):
+                    worker.kill()
+
+    box._session._repl._set_worker_up = slowed(box._session._repl._set_worker_up)
+    killer = threading.Thread(target=kill_them)
+    killer.start()
+    try:
+        assert "keep dying" in error_of(box, "import time; time.sleep(60)")
+    finally:
+        stop.set()
+        killer.join()
+    assert "as they were" in error_of(box, "pass")
+    assert box("paid_for") == 42
+
+
+def slowed(function):
+    return lambda *args: time.sleep(0.1) or function(*args)
+
+
+@pytest.mark.parametrize(
+    ("code", "named"),
+    [
+        ("m = np.zeros((2, 3)); row = m[0]", "row"),
+        ("m = np.zeros((2, 3)); rows = {'first': m[0]}", "rows"),
+        ("data = bytearray(8); view = np.frombuffer(data)", "view"),
+        ("mapped = np.memmap('m.bin', mode='w+', shape=4)", "mapped"),
+        ("from cfg import OPTIONS, LIMIT", "OPTIONS"),
+        ("import cfg; options = cfg.OPTIONS", "options"),
+    ],
+)
+def test_a_variable_that_no_longer_shares_its_data_is_named(interpreters, code, named):
+    box = interpreters(files={"cfg.py": b"OPTIONS, LIMIT = {'a': 1}, 10**6"})
+    box(f"import numpy as np; alone = np.arange(6).reshape(2, 3); twin = alone\n{code}")
+    assert crash(box).endswith(f"that they came from: {named}.")
+    box("n = 1")
+    assert crash(box).endswith("as they were after the last finished step.")
+
+
+@pytest.mark.parametrize("registration", ["pass", "sys.modules['cfg'] = loaded"])
+def test_a_module_loaded_by_its_path_is_not_swapped_for_its_namesake(interpreters, registration):
+    box = interpreters(files={"cfg.py": b"name = 'top'", "other/cfg.py": b"name = 'other'"})
+    box(
+        "import sys, importlib.util as u; loaded = u.module_from_spec(u.spec_from_file_location('cfg', 'other/cfg.py'))"
+    )
+    box(f"loaded.__spec__.loader.exec_module(loaded); {registration}")
+    assert crash(box).endswith("make them again: loaded.")
+
+
+def test_an_earlier_input_outlasts_a_syntax_error_and_a_crash(interpreters):
+    box = interpreters()
+    box("1", {"rows": [1]})
+    with pytest.raises(SyntaxError):
+        box("1 +")
+    crash(box)
+    assert box("rows") == [1]
 
 
 def test_deep_recursion_through_compiled_code_is_survived(interpreters):

@@ -58,7 +58,7 @@ def test_the_deadline_stops_the_step_and_keeps_the_state(make, stuck, code):
 @pytest.mark.parametrize("code", UNSTOPPABLE.values(), ids=UNSTOPPABLE)
 @pytest.mark.once
 def test_a_step_that_will_not_stop_costs_only_its_worker(make, code, monkeypatch):
-    monkeypatch.setattr("sandbox_rlm.session.runner._GRACE_SECONDS", 1)
+    monkeypatch.setattr("sandbox_rlm.session.repl._GRACE_SECONDS", 1)
     box = make()
     box("x = 1")
     box.execution_timeout = 0.2

@@ -116,7 +116,7 @@ def test_a_worker_that_died_between_turns_is_reported(chat):
         box("import os, subprocess; kept = 1; lost = lambda: 1")
         box("_ = subprocess.Popen(f'until [ -e go ]; do :; done; kill -9 {os.getpid()}', shell=True)")
         box.write_file("go", "")
-        eventually(lambda: box._session._repl._runner.dispatcher._last_death)
+        eventually(lambda: box._session._repl._dispatcher._last_death)
     result = run_rlm("n -> answer", chat, "kept", "SUBMIT(str(kept))", n=1)
     assert result.answer == "1" and "died before" in texts(result)[0] and "again: lost" in texts(result)[0]
 

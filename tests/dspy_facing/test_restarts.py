@@ -7,19 +7,19 @@ import dspy
 import psutil
 import pytest
 
-from sandbox_rlm import SandboxInterpreter
+from sandbox_rlm import File, SandboxInterpreter
 from tests.support import Scripted, eventually, needs_dspy_35, run_rlm
 
 CRASH = "import os; os._exit(1)"
-STOP_THE_FIRST_WORKER = """
-import glob, os, signal
-setpgid, here = os.setpgid, os.path.dirname(__file__)
-def setpgid_and_stop(pid, group):
-    setpgid(pid, group)
-    if pid == 0 and not glob.glob(f"{here}/*.pid"):
-        open(f"{here}/{os.getpid()}.pid", "w").close()
-        os.kill(os.getpid(), signal.SIGSTOP)
-os.setpgid = setpgid_and_stop
+DIE_AT_THE_FIRST_UPLOADS = """
+import glob, os, re, sys
+here = os.path.dirname(__file__)
+def die_reading_a_piece(event, args):
+    if event == "open" and re.search("/[0-9a-f]{32}([.]z)?$", str(args[0])) and "r" in str(args[1]):
+        if len(glob.glob(f"{here}/*.pid")) < 3:
+            open(f"{here}/{os.getpid()}.pid", "w").close()
+            os.kill(os.getpid(), 9)
+sys.addaudithook(die_reading_a_piece)
 """
 
 
@@ -89,21 +89,37 @@ def test_a_worker_that_died_in_the_pool_costs_the_model_no_step_of_dspys_set_up(
     assert run_rlm("bag -> answer: int", lambda: box, "SUBMIT(len(bag.words))", bag=Words()).answer == 3
 
 
+def test_a_call_goes_on_although_workers_are_killed_while_its_inputs_go_in(standins, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DIE_AT_THE_FIRST_UPLOADS)
+    factory = SandboxInterpreter.factory(backend="e2b", env={"PYTHONPATH": str(tmp_path)})
+    assert run_rlm("text -> answer: int", factory, "SUBMIT(len(text))", text="x" * 200_000).answer == 200_000
+    assert len(list(tmp_path.glob("*.pid"))) == 3
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("first", ["pass", pytest.param("import dspy", marks=needs_dspy_35)])
+def test_a_turn_can_close_the_descriptors_that_the_last_one_leaked(factory, tmp_path, first):
+    (tmp_path / "data.txt").write_text("the data")
+    leak = (
+        "import resource\nresource.setrlimit(7, (200, 200))\nleaked = []\nwhile True: leaked.append(open('/dev/null'))"
+    )
+    with factory.session() as chat:
+        run_rlm("n -> answer", chat, first, leak, "SUBMIT('')", n=1)
+        signature = dspy.Signature("data: File -> answer", custom_types={"File": File})
+        steps = "leaked.clear()", "SUBMIT(data.read_text())"
+        result = run_rlm(signature, chat, *steps, data=File(tmp_path / "data.txt"))
+    assert result.answer == "the data" and "Too many open files" in result.trajectory[0]["output"]
+
+
 @needs_dspy_35
-@pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL], ids=["goes on", "dies"])
-def test_the_model_is_asked_while_dspys_set_up_is_on_its_way(fate, standins, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(STOP_THE_FIRST_WORKER)
-    box = SandboxInterpreter(backend="e2b", env={"PYTHONPATH": str(tmp_path)})
-
-    class Model(Scripted):
-        def _use_example(self, messages):
-            worker = psutil.Process(int(eventually(lambda: next(tmp_path.glob("*.pid"), None)).stem))
-            eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
-            worker.send_signal(fate)
-            return super()._use_example(messages)
-
-    step = "SUBMIT(f'{type(dspy).__name__} {sum(numbers)}')"
-    assert run_rlm("numbers -> answer", lambda: box, step, lm=Model(), numbers=[1, 2]).answer == "LazyDspy 3"
+def test_a_turn_can_make_room_for_an_input_that_dspy_sends_once():
+    leak = (
+        "import resource\nresource.setrlimit(7, (200, 200))\nleaked = []\nwhile True: leaked.append(open('/dev/null'))"
+    )
+    with SandboxInterpreter.factory().session() as chat:
+        run_rlm("n -> answer", chat, leak, "SUBMIT('')", n=1)
+        result = run_rlm("bag -> answer", chat, "leaked.clear()", "SUBMIT(str(len(bag.words)))", bag=Words())
+    assert result.answer == "3" and "tried again before the next step" in result.trajectory[0]["output"]
 
 
 @needs_dspy_35

@@ -81,9 +81,11 @@ def test_a_flood_between_steps_is_not_hoarded(forger):
 def test_forged_output_names_write_nothing_outside_the_directory(forger, tmp_path):
     names = ["../escape", "../../escape", str(tmp_path / "escape"), "a/../../escape", "", "a\0", "a/" * 50 + "b"]
     forger("worker = next(thing for thing in gc.get_objects() if type(thing).__name__ == 'Files')")
-    forger("worker.read = lambda spans: [b'x' for _ in spans]")
+    forger("worker.operations['read'] = lambda spans: [b'x' for _ in spans]")
     listing = dict.fromkeys(names, ("file", 1, 1, None))
-    assert "and 6 more" in error_of(forger, f"worker.listing = lambda *_: {listing}; open('outputs/a', 'w').close()")
+    assert "and 6 more" in error_of(
+        forger, f"worker.operations['list'] = lambda *_: {listing}; open('outputs/a', 'w').close()"
+    )
     assert list(tmp_path.rglob("*")) == []
 
 
@@ -91,4 +93,4 @@ def test_forged_output_names_write_nothing_outside_the_directory(forger, tmp_pat
 def test_a_guest_cannot_send_more_of_a_file_than_it_declared(forger):
     forger("worker = next(thing for thing in gc.get_objects() if type(thing).__name__ == 'Files')")
     with terminal("more of a file"):
-        forger("worker.read = lambda spans: [b'x' * 100]; open('outputs/a', 'w').write('x')")
+        forger("worker.operations['read'] = lambda spans: [b'x' * 100]; open('outputs/a', 'w').write('x')")

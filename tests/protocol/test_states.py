@@ -54,6 +54,11 @@ def test_a_sleeping_host_and_a_lost_connection_use_none_of_a_steps_time():
     assert seconds_until_verdict(state) == ("overdue", 10)
 
 
+def test_a_host_that_is_only_busy_does_not_stop_the_clock():
+    state = running()
+    assert [state.tick(3, is_attached=True) for _ in range(5)] == [None] * 4 + ["overdue"]
+
+
 def test_waiting_for_packages_lengthens_a_step_only_so_far():
     state = running()
     state.is_paused = True
@@ -84,14 +89,6 @@ def test_a_used_or_ended_session_never_starts_over():
     assert all(map(state.handle, ["start", "started", "start over", "start", "started", "use"]))
     assert not state.handle("start over") and state.handle("close")
     assert not any(map(state.handle, ["start", "started", "use", "start over", "close"]))
-
-
-def test_only_workers_that_finish_no_step_count_towards_the_limit():
-    workers = session.Workers()
-    for _ in range(5):
-        workers.finished_a_step()
-        assert workers.replace() and workers.replace() and workers.replace()
-    assert not workers.replace()
 
 
 class Provider:

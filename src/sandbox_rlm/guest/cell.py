@@ -5,25 +5,27 @@ import contextlib
 import contextvars
 import functools
 import types
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from typing import Any
 
-from . import effects, sources
-from .stubs import STOP_IF_SUBMITTED
+from . import sources
+from .stubs import AS_AWAITABLE, STOP_IF_SUBMITTED
 
 _CO_COROUTINE = 0x80
 
 
 class Cell:
-    def __init__(self, code: str, filename: str) -> None:
+    def __init__(self, code: str, filename: str, tools: Collection[str]) -> None:
         self._source = sources.Source(filename, code)
         tree = ast.parse(code, filename)
-        self.imports = effects.import_statements(tree) if "import" in code else []
+        nodes = ast.walk(tree) if "import" in code else ()
+        self.imports = [node for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))]
+        if "await" in code:
+            _let_tools_be_awaited(tree, tools)
         if "except" in code:
             _let_submit_through(tree)
         self._parts = _compile(tree, filename)
         self._source.keep_for(self._parts)
-        self.names = effects.names_in(self._parts)
         self.awaits = any(part.co_flags & _CO_COROUTINE for part in self._parts)
 
     def run(self, namespace: dict[str, Any]) -> Any:
@@ -73,6 +75,15 @@ def _let_submit_through(tree: ast.Module) -> None:
         if isinstance(node, ast.ExceptHandler) and (node.type is None or "BaseException" in ast.dump(node.type)):
             check = ast.Expr(ast.Call(ast.Name(STOP_IF_SUBMITTED, ast.Load()), [], []))
             node.body.insert(0, ast.fix_missing_locations(ast.copy_location(check, node)))
+
+
+def _let_tools_be_awaited(tree: ast.Module, tools: Collection[str]) -> None:
+    """A tool gives its result at once, even if it is async on the host. Awaiting that would fail after the tool ran."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Await(value=ast.Call(func=ast.Name(id=name)) as call) if name in tools:
+                wrapped = ast.Call(ast.Name(AS_AWAITABLE, ast.Load()), [call], [])
+                node.value = ast.fix_missing_locations(ast.copy_location(wrapped, call))
 
 
 @functools.cache

@@ -4,10 +4,12 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..protocol.plain import is_a
+
+_MOST_ITEMS = 100
 
 
 class Charts:
@@ -31,10 +33,16 @@ class Charts:
             if not self._save(thing):
                 print(repr(thing))
 
-    def save_if_figure(self, value: Any) -> bool:
-        """For a step's last expression. That may be a picture that was only opened, or a figure yet to be drawn on."""
-        is_drawn = is_a(value, "matplotlib.figure", "Figure") and value.axes
-        return bool(is_drawn or _is_web_chart(value)) and self._save(value, closes=False)
+    def save_if_chart(self, value: Any) -> bool:
+        """For a step's last expression. A picture that was only opened is no chart, and nor is a blank figure."""
+        if _is_web_chart(value):
+            return self._save(value)
+        if is_a(value, "matplotlib.figure", "Figure"):  # it stays open, since code that names it may draw on
+            return not _is_blank(value) and self._save(value, closes=False)
+        figures = dict.fromkeys(_figures_in(value)) if "matplotlib.artist" in sys.modules else {}
+        for figure in figures:
+            self._save(figure)
+        return bool(figures)
 
     def _replace_show(self, owner: Any) -> None:
         owner.show = functools.wraps(owner.show)(lambda thing, *_, **__: self.display(thing))
@@ -44,7 +52,9 @@ class Charts:
 
         @functools.wraps(pyplot.show)
         def show(*_: Any, **__: Any) -> None:
-            self.display(*map(pyplot.figure, pyplot.get_fignums()))
+            # `plt.figure(); frame.plot()` leaves a blank figure behind, since pandas makes one of its own.
+            self.display(*(figure for figure in map(pyplot.figure, pyplot.get_fignums()) if not _is_blank(figure)))
+            pyplot.close("all")
 
         @functools.wraps(save)
         def savefig(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +65,7 @@ class Charts:
         pyplot.show, pyplot.savefig = show, savefig
 
     def _save(self, thing: Any, closes: bool = True) -> bool:
-        if is_a(thing, "matplotlib.artist", "Artist") or is_a(thing, "seaborn.axisgrid", "_BaseGrid"):
+        if _is_drawing(thing):
             figure = thing.figure
             self._write("png", lambda path: figure.savefig(path, bbox_inches="tight"))
             if closes and (pyplot := sys.modules.get("matplotlib.pyplot")):
@@ -98,6 +108,27 @@ class Charts:
             os.unlink(path)
             raise
         print(f"[Sandbox] The chart was saved as {os.path.relpath(path, self._root)}.")
+
+
+def _figures_in(value: Any, depth: int = 2) -> Iterator[Any]:
+    """A plotting function gives what it drew: axes, lines or bars, often in a list, a dict or an array."""
+    items: Iterable[Any] = ()
+    if _is_drawing(value) and value.figure is not None and not _is_blank(value.figure):
+        yield value.figure
+    elif isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+    elif is_a(value, "numpy", "ndarray") or is_a(value, "pandas", "Series"):
+        items = getattr(value, "flat", value) if value.dtype == object else ()
+    for item in itertools.islice(items, _MOST_ITEMS if depth else 0):
+        yield from _figures_in(item, depth - 1)
+
+
+def _is_drawing(thing: object) -> bool:
+    return is_a(thing, "matplotlib.artist", "Artist") or is_a(thing, "seaborn.axisgrid", "_BaseGrid")
+
+
+def _is_blank(figure: Any) -> bool:
+    return bool(figure.get_children() == [figure.patch])
 
 
 def _is_web_chart(thing: object) -> bool:

@@ -1,44 +1,68 @@
 """Saves imports and plain variables after each step, for the worker that follows this one.
 
-Theory of operation. A checkpoint is a file of records. The first holds all variables in one pickle, so that two names
-for one object stay that. Most steps could have changed any object, and start a new file. A step that could only have
-bound the names that it mentions adds a record with just those, and so costs the same however much the sandbox holds.
-A step that only looks at its inputs adds nothing. A short save comes before the step's result, which leaves no moment
-without it. A long one goes on after the result.
+Theory of operation. A checkpoint is one file, which takes its name only when it is whole. It holds a header, which
+lists every variable and says how to import those that were imported, and then a pickle of each plain value. The pickles
+share their memory of objects, so two names for one list stay one list. Only a worker of the same sandbox loads them.
+
+Whatever does not come back as it was is named. A variable that is not plain, or does not fit, is *lost*. One that comes
+back equal, but no longer tied to the array, file or module whose data it shared, is *detached*.
+
+A short save comes before the step's result, so that there is no moment without it. A long one sends the result first,
+and goes on while the model thinks.
 """
 
+import ast
 import contextlib
 import importlib
+import mmap
 import os
+import pickle
 import sys
-import threading
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from ..protocol.limits import MAX_CHECKPOINT, MiB
-from . import dspy_internals, effects, plain_pickle
-from .cell import Cell
-from .effects import Import
+from ..protocol.plain import is_a, is_table
+from . import dspy_internals
 from .gauge import Gauge
 
 _PREFIX = "checkpoint-"
-_ROOM_FOR_ADDITIONS = 4 * MiB
-_QUICK = 2 * MiB
-_MISSING = object()
+_SHORT_SAVE = 2 * MiB
+# What these packages define is data, which means the same in another process.
+_PLAIN_PACKAGES = frozenset({
+    "builtins", "array", "collections", "copyreg", "datetime", "decimal", "fractions", "pathlib", "re", "uuid",
+    "zoneinfo", "dateutil", "numpy", "pandas", "pyarrow", "pytz", "dspy",
+})  # fmt: skip
+_DEEPEST = 5000
+_COST_OF_AN_OBJECT = 100  # bytes: a date pickles small but slowly, and the budget has to bound the time as well
+
+
+class _Import(NamedTuple):
+    """Where a name came from: `import_module(module)`, and then `attribute` of it, if there is one."""
+
+    module: str
+    attribute: str | None = None
+
+    def value(self) -> Any:
+        module = sys.modules.get(self.module)
+        return vars(module).get(self.attribute) if module and self.attribute else module
+
+    def file(self) -> str | None:
+        return getattr(sys.modules.get(self.module), "__dict__", {}).get("__file__")
 
 
 class _Header(NamedTuple):
-    """It comes before each record's values."""
-
-    step: int
-    names: list[str]  # all that the record speaks for, saved or not
-    deleted: list[str]
-    imports: dict[str, tuple[str, str | None]]
-    surroundings: tuple[str, list[str]] | None  # the working directory and sys.path
+    names: list[str]  # of all variables, saved or not
+    imports: dict[str, tuple[str, str | None, str | None]]  # by name: the module, the attribute and the module's file
+    directory: str
+    path: list[str]
 
 
-class _TooLarge(NamedTuple):
+class _Oversized(NamedTuple):
+    """What a variable was when it did not fit, so that the attempt is not repeated after every step."""
+
     id: int
     length: int
     budget: float
@@ -47,76 +71,55 @@ class _TooLarge(NamedTuple):
 class Checkpoint:
     def __init__(self, directory: str, namespace: dict[str, Any], gauge: Gauge) -> None:
         self._directory, self._namespace, self._gauge = directory, namespace, gauge
-        self._our_threads = threading.active_count()
-        self._file: IO[bytes] | None = None
-        self._room_for_additions = 0
-        self._work = 0  # bytes pickled in the latest rewrite
-        self._send_result: Callable[[], None] | None = None
-        self._had_threads = False  # they may have changed anything since the last save
         self._provided: Collection[str] = ()
-        self._payloads: set[str] = set()  # what DSPy's set-up made its typed inputs from
-        self._mentioned: dict[str, object] | None = None
-        self._changed: list[str] = []  # of those
-        self._imports: dict[str, Import] = {}
-        self._refused: dict[str, _TooLarge | None] = {}
+        self._set_up_inputs: set[str] = set()  # what DSPy's set-up made its typed inputs from
+        self._imports: dict[str, _Import] = {}
+        self._refused: dict[str, _Oversized | None] = {}
+        self._latest: int | None = None
+        self._bytes_pickled = 0  # in the latest save
+        self._send_result: Callable[[], None] | None = None
 
-    def expect_any_change(self) -> None:
-        self._mentioned = None
+    def leave_out(self, provided: Collection[str]) -> None:
+        """`provided` are a step's inputs and tools, which the host will send to a new worker."""
+        self._provided = provided
+        self._set_up_inputs.update(filter(dspy_internals.is_hidden_name, provided))
 
-    def before_step(self, cell: Cell, provided: set[str]) -> None:
-        """`provided` are the inputs and tools, which the host will send again."""
-        is_contained = (
-            not (cell.imports or cell.awaits or self._had_threads)
-            and provided == self._provided
-            and effects.leaves_other_variables_alone(cell.names, self._namespace, provided)
-        )
-        if provided != self._provided:
-            self._provided = provided
-            self._payloads.update(filter(dspy_internals.is_hidden_name, provided))
-        variables = filter(self._is_variable, cell.names)
-        self._mentioned = {name: self._stamp(name) for name in variables} if is_contained else None
-
-    def after_step(self) -> bool:
-        """Gives whether there is anything to save."""
-        self._had_threads = threading.active_count() > self._our_threads
-        if self._mentioned is None or self._file is None:
-            return True
-        self._changed = [name for name, stamp in self._mentioned.items() if stamp is None or stamp != self._stamp(name)]
-        return bool(self._changed)
-
-    def save(self, step: int, cell: Cell | None, send_result: Callable[[], None]) -> None:
+    def save(self, step: int, imports: Iterable[ast.Import | ast.ImportFrom], send_result: Callable[[], None]) -> None:
         """If this fails, as on a full disk, the last checkpoint stands, and `restore` says how old it is.
 
-        `send_result` is called once: at the end, or as soon as the save proves slow.
+        `imports` are the step's statements. `send_result` is called once: at the end, or when the save proves long.
         """
         self._send_result = send_result
-        try:
-            self._imports.update(effects.imported_names(cell.imports if cell else ()))
-            if not self._add_record(step):
-                self._rewrite(step)
-        except Exception:
-            self._close()
+        if self._bytes_pickled > _SHORT_SAVE:  # the last save is a good guess at this one
+            self._send_result_once()
+        self._bytes_pickled = 0
+        with contextlib.suppress(Exception):
+            self._imports.update(_imported_names(imports))
+            self._write(step)
         self._send_result_once()
 
     def forget_all_but_the_last(self) -> None:
-        """Only once the host is sure to hear that the step finished."""
-        if self._mentioned is None and self._file:
-            for path in self._files().values():
-                if path != self._path:
+        """Only once the host is sure to hear that the step finished, since it asks for the last step that it knows."""
+        if self._latest is not None:
+            for step, path in self._files().items():
+                if step != self._latest:
                     os.unlink(path)
 
     def restore(self, step: int, with_imports: bool) -> dict[str, Any]:
         """Bring back the variables as they were after `step`, and say how that went."""
-        names: dict[str, None] = {}  # in order
-        values: dict[str, Any] = {}
-        as_of = 0
-        for header, saved in self._records(step, with_imports):
-            for name in (*header.names, *header.deleted):
-                names.pop(name, None)
-                values.pop(name, None)
-            names |= dict.fromkeys(header.names)
-            values |= saved
-            as_of = header.step
+        as_of, names, values, detached = 0, [], {}, []
+        with contextlib.suppress(Exception):  # a file that is missing or damaged gives what it has
+            files = self._files()
+            newest = max(number for number in files if number <= step)
+            with open(files[newest], "rb") as file:
+                header = _Header(*pickle.load(file))
+                as_of, names = newest, header.names
+                _return_to(header.directory, header.path)
+                values = self._import_again(header) if with_imports else {}
+                pickles = pickle.Unpickler(file)
+                saved = {name: pickles.load() for name in pickles.load()}
+                detached = pickles.load()
+                values |= saved
         self._namespace.update({name: value for name, value in values.items() if name not in self._provided})
         missing = [name for name in names if name not in values]
         remade = [name for name in missing if name in self._namespace and self._is_variable(name)]
@@ -124,51 +127,27 @@ class Checkpoint:
             "as_of": as_of,
             "lost": [name for name in missing if name not in self._namespace],
             "reset": [name for name in remade if not dspy_internals.is_convenience(name, self._namespace[name])],
+            "detached": detached,
         }
 
-    # Saving.
-
-    def _add_record(self, step: int) -> bool:
-        if self._mentioned is None or self._file is None:
-            return False
-        variables = {name: self._namespace.get(name, _MISSING) for name in self._changed}
-        deleted = [name for name, value in variables.items() if value is _MISSING]
-        plain = {name: value for name, value in variables.items() if name not in deleted and _is_plain(value)}
-        header = _Header(step, [name for name in variables if name not in deleted], deleted, {}, None)
-        parts: list[bytes] = []
-        try:
-            for part in (tuple(header), plain):
-                self._room_for_additions -= plain_pickle.dump(part, parts.append, self._room_for_additions)
-        except Exception:
-            self._mentioned = None
-            return False
-        self._file.write(b"".join(parts))
-        self._file.flush()
-        return True
-
-    def _rewrite(self, step: int) -> None:
-        self._count_work(b"")  # the last rewrite is a good guess at this one
-        self._work = 0
-        self._close()
-        self._mentioned = None
+    def _write(self, step: int) -> None:
         variables = {name: value for name, value in self._namespace.copy().items() if self._is_variable(name)}
-        imports = {name: found for name, value in variables.items() if (found := self._import_of(name, value))}
-        plain = {name: value for name, value in variables.items() if name not in imports and _is_plain(value)}
+        plain = {name: value for name, value in variables.items() if _looks_plain(value)}
+        imports = {name: found for name in variables if name not in plain and (found := self._import_of(name))}
         imports |= {name: found for name, found in self._imports.items() if "." in name and found.value()}
-        as_tuples = {name: (found.module, found.attribute) for name, found in imports.items()}
-        header = _Header(step, list(variables), [], as_tuples, _surroundings())
+        described = {name: (*found, found.file()) for name, found in imports.items()}
+        header = _Header(list(variables), described, _working_directory(), [str(entry) for entry in sys.path])
         os.makedirs(self._directory, exist_ok=True)
-        self._path, unfinished = f"{self._directory}/{_PREFIX}{step}", f"{self._directory}/unfinished-checkpoint"
-        self._file = open(unfinished, "wb")  # noqa: SIM115
+        unfinished = f"{self._directory}/unfinished-checkpoint"
         try:
-            plain_pickle.dump(tuple(header), self._file.write, MAX_CHECKPOINT)
-            self._write_what_fits(self._file, plain)
-            self._file.flush()
+            with open(unfinished, "wb") as file:
+                pickle.dump(tuple(header), file)
+                self._write_what_fits(file, plain)
         except BaseException:
             os.unlink(unfinished)
             raise
-        os.rename(unfinished, self._path)
-        self._room_for_additions = _ROOM_FOR_ADDITIONS
+        os.rename(unfinished, f"{self._directory}/{_PREFIX}{step}")
+        self._latest = step
 
     def _write_what_fits(self, file: IO[bytes], values: dict[str, Any]) -> None:
         # Pickling many small objects needs several times their pickled size in memory.
@@ -182,16 +161,39 @@ class Checkpoint:
         }
         start = file.tell()
         try:
-            plain_pickle.dump(values, lambda data: file.write(self._count_work(data)), budget)
+            self._write_values(file, values, budget)
         except Exception:
             sizes = {name: size for name in values if (size := self._size_alone(name, values[name], budget))}
-            chosen = {name: values[name] for name in _smallest_that_fit(sizes, budget)}
             file.truncate(file.seek(start))
-            plain_pickle.dump(chosen, file.write, 2 * budget)
+            self._write_values(file, {name: values[name] for name in _smallest_that_fit(sizes, budget)}, 2 * budget)
 
-    def _count_work(self, data: bytes) -> bytes:
-        self._work += len(data)
-        if self._work > _QUICK:
+    def _write_values(self, file: IO[bytes], values: dict[str, Any], budget: float) -> None:
+        pickler = _PlainPickler(lambda data: file.write(self._count(data)), budget)
+        pickler.add(list(values))
+        arrays = {name: pickler.add(value) for name, value in values.items()}
+        detached = {*_views(values, arrays), *self._parts_of_modules(values)}
+        pickler.add([name for name in values if name in detached])
+
+    def _size_alone(self, name: str, value: Any, budget: float) -> int | None:
+        """None for a value that cannot be saved. One that was too large waits until it shrinks or has more room."""
+        known, length = self._refused.get(name), _length(value)
+        if known and known.id == id(value) and 0 < known.length <= length and budget < 1.25 * known.budget:
+            return None
+        self._refused.pop(name, None)
+        pickler = _PlainPickler(self._count, budget)
+        try:
+            if length > budget:
+                raise _OverBudget
+            pickler.add(value)
+        except _OverBudget:
+            self._refused[name] = _Oversized(id(value), length, budget)
+        except Exception:
+            self._refused[name] = None
+        return None if name in self._refused else pickler.sink.size
+
+    def _count(self, data: bytes) -> bytes:
+        self._bytes_pickled += len(data)
+        if self._bytes_pickled > _SHORT_SAVE:
             self._send_result_once()
         return data
 
@@ -200,80 +202,130 @@ class Checkpoint:
             self._send_result()
             self._send_result = None
 
-    def _size_alone(self, name: str, value: Any, budget: float) -> int | None:
-        """None for a value that cannot be saved. One that was too large waits until it shrinks or has more room."""
-        known, length = self._refused.get(name), _length(value)
-        if known and known.id == id(value) and 0 < known.length <= length and budget < 1.25 * known.budget:
-            return None
-        self._refused.pop(name, None)
-        try:
-            if length > budget:
-                raise plain_pickle.TooLarge
-            return plain_pickle.dump(value, self._count_work, budget)
-        except plain_pickle.TooLarge:
-            self._refused[name] = _TooLarge(id(value), length, budget)
-        except Exception:
-            self._refused[name] = None
-        return None
+    def _parts_of_modules(self, values: dict[str, Any]) -> list[str]:
+        """The variables that are also an attribute of a module that a step imported, and can be changed in place."""
+        changeable = {name: id(value) for name, value in values.items() if type(value).__hash__ is None}
+        modules = {found.module for found in self._imports.values()} - {"__main__"} if changeable else ()
+        attributes = set[int]()
+        for module in modules:
+            attributes.update(map(id, list(getattr(sys.modules.get(module), "__dict__", {}).values())))
+        return [name for name, identity in changeable.items() if identity in attributes]
 
-    def _import_of(self, name: str, value: object) -> Import | None:
-        if isinstance(value, types.ModuleType):
-            return Import(value.__name__)
-        found = self._imports.get(name)
-        is_still_that = found is not None and value is not None and found.value() is value
-        return found if is_still_that and not _is_plain(value) else None
+    def _import_of(self, name: str) -> _Import | None:
+        """None unless importing gives this very object, which it does not for a module that was loaded by its path."""
+        value = self._namespace.get(name)
+        found = _Import(value.__name__) if isinstance(value, types.ModuleType) else self._imports.get(name)
+        return found if found and value is not None and found.value() is value else None
+
+    def _import_again(self, header: _Header) -> dict[str, Any]:
+        imported = {}
+        for name, (module, attribute, file) in header.imports.items():
+            with contextlib.suppress(Exception, SystemExit):
+                value, found = importlib.import_module(module), _Import(module, attribute)
+                if found.file() == file:  # or it is another module with the same name
+                    self._imports[name] = found
+                    if "." not in name:
+                        imported[name] = getattr(value, attribute) if attribute else value
+        return imported
 
     def _is_variable(self, name: object) -> bool:
-        if not isinstance(name, str) or name in self._provided or name in self._payloads:
+        if not isinstance(name, str) or name in self._provided or name in self._set_up_inputs:
             return False
         return not (name.startswith(("__dspy", "_dspy")) or (name.startswith("__") and name.endswith("__")))
-
-    def _stamp(self, name: str) -> object:
-        """Equal for a text that is unchanged, without keeping it alive. None for anything that is cheap to save."""
-        value = self._namespace.get(name, _MISSING)
-        if value is _MISSING:
-            return _MISSING
-        return (id(value), hash(value)) if type(value) in (str, bytes) else None
-
-    def _close(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            with contextlib.suppress(OSError):
-                file.close()
-
-    # Restoring.
 
     def _files(self) -> dict[int, str]:
         names = [name for name in os.listdir(self._directory) if name.startswith(_PREFIX)]
         return {int(name.removeprefix(_PREFIX)): f"{self._directory}/{name}" for name in names}
 
-    def _records(self, step: int, with_imports: bool) -> Iterator[tuple[_Header, dict[str, Any]]]:
-        # A file that is missing, or ends in half a record, gives what it has.
-        with contextlib.suppress(Exception):
-            files = self._files()
-            with open(files[max(first for first in files if first <= step)], "rb") as file:
-                while (header := _Header(*plain_pickle.load(file))).step <= step:
-                    _return_to(header.surroundings)
-                    imported = self._import_again(header) if with_imports else {}
-                    try:
-                        yield header, imported | plain_pickle.load(file)
-                    except Exception:
-                        yield header, imported
-                        return
 
-    def _import_again(self, header: _Header) -> dict[str, Any]:
-        imported = {}
-        for name, (module, attribute) in header.imports.items():
-            with contextlib.suppress(Exception, SystemExit):
-                value = importlib.import_module(module)
-                self._imports[name] = Import(module, attribute)
-                if "." not in name:
-                    imported[name] = getattr(value, attribute) if attribute else value
-        return imported
+class _OverBudget(Exception):
+    pass
 
 
-def _is_plain(value: object) -> bool:
-    return plain_pickle.looks_plain(value) and not isinstance(value, types.ModuleType)
+class _Sink:
+    def __init__(self, write: Callable[[Any], object], budget: float) -> None:
+        self.size = 0
+        self._write, self._budget = write, budget
+
+    def write(self, data: Any) -> None:
+        self.size += memoryview(data).nbytes
+        if self.size > self._budget:
+            raise _OverBudget
+        self._write(data.raw() if isinstance(data, pickle.PickleBuffer) else data)  # an array, in any order
+
+
+class _PlainPickler(pickle.Pickler):
+    """It raises `_OverBudget` soon after `budget` bytes, and some other exception at a part that is not plain."""
+
+    def __init__(self, write: Callable[[Any], object], budget: float) -> None:
+        self.sink = _Sink(write, budget)
+        super().__init__(self.sink, 5)
+        self._arrays: list[Any] = []
+
+    def add(self, value: object) -> list[Any]:
+        """Gives the numpy arrays in `value` that no earlier value held."""
+        self._arrays, depth = [], sys.getrecursionlimit()
+        try:
+            # Model code raises the recursion limit, and a long chain of objects would then overflow the C stack.
+            sys.setrecursionlimit(min(depth, _DEEPEST))
+            self.dump(value)
+        finally:
+            sys.setrecursionlimit(depth)
+        return self._arrays
+
+    def reducer_override(self, value: Any) -> Any:
+        """Called for everything but strings, numbers and the built-in containers."""
+        if not _is_from_a_plain_package(value if callable(value) else type(value)):
+            raise TypeError(f"{type(value).__name__} is not plain")
+        self.sink.size += _COST_OF_AN_OBJECT
+        if is_a(value, "numpy", "ndarray"):
+            self._arrays.append(value)
+        return dspy_internals.reduce_prediction(value)
+
+
+def _looks_plain(value: object) -> bool:
+    """Without a look at what it holds."""
+    return _is_from_a_plain_package(type(value)) and not callable(value) and not isinstance(value, types.ModuleType)
+
+
+def _is_from_a_plain_package(definition: Any) -> bool:
+    module = getattr(definition, "__module__", None) or getattr(definition, "__self__", definition).__module__
+    return module.partition(".")[0] in _PLAIN_PACKAGES
+
+
+def _views(values: dict[str, Any], arrays: dict[str, list[Any]]) -> Iterator[str]:
+    """The variables that hold a view of a file, or of memory that is also saved as something else.
+
+    Tables are left out: pandas shares their memory only until one of them is written to.
+    """
+    owners = {id(array): _owner_of_memory(array) for held in arrays.values() for array in held}
+    users = Counter(map(id, owners.values()))
+    variables = set(map(id, values.values())) if owners else ()
+    for name, held in arrays.items():
+        viewed = (owner for array in held if (owner := owners[id(array)]) is not array)
+        is_view = any(
+            isinstance(owner, mmap.mmap) or users[id(owner)] > 1 or id(owner) in variables for owner in viewed
+        )
+        if is_view and not is_table(values[name]):
+            yield name
+
+
+def _owner_of_memory(array: Any) -> object:
+    while (base := array.obj if isinstance(array, memoryview) else getattr(array, "base", None)) is not None:
+        array = base
+    return array
+
+
+def _imported_names(statements: Iterable[ast.Import | ast.ImportFrom]) -> Iterator[tuple[str, _Import]]:
+    """After they have run. `import a.b` gives the name "a.b", since it is more than a name for `a`."""
+    for statement in statements:
+        for alias in statement.names:
+            if isinstance(statement, ast.Import):
+                yield alias.name, _Import(alias.name)
+            elif alias.name != "*":
+                yield alias.asname or alias.name, _Import(statement.module or "", alias.name)
+            elif module := sys.modules.get(statement.module or ""):
+                yield from ((name, _Import(module.__name__, name)) for name in list(vars(module)))
 
 
 def _length(value: Any) -> int:
@@ -287,16 +339,14 @@ def _smallest_that_fit(sizes: dict[str, int], budget: float) -> Iterator[str]:
             yield name
 
 
-def _surroundings() -> tuple[str, list[str]]:
+def _working_directory() -> str:
     try:
-        directory = os.getcwd()
+        return os.getcwd()
     except OSError:  # code has deleted it
-        directory = "."
-    return directory, [str(entry) for entry in sys.path]
+        return "."
 
 
-def _return_to(surroundings: tuple[str, list[str]] | None) -> None:
-    if surroundings:
-        directory, sys.path[:] = surroundings
-        with contextlib.suppress(OSError):
-            os.chdir(directory)
+def _return_to(directory: str, path: list[str]) -> None:
+    sys.path[:] = path
+    with contextlib.suppress(OSError):
+        os.chdir(directory)

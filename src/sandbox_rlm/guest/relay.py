@@ -48,6 +48,7 @@ _EXECUTE, _DONE = opening(Execute), opening(Done)
 _FOR_THE_RELAY = tuple(map(opening, (Interrupt, Restart, Upload, Discard)))
 _REPEAT_SECONDS = 1
 _LOOK_AGAIN_SECONDS = 0.01
+_SHORTEST_RESTART_SECONDS = 0.05  # so that workers which die at once do not keep a processor busy
 
 
 def serve(directory: str, listener: "socket | None" = None, ready: bytes = b"") -> NoReturn:
@@ -123,7 +124,7 @@ class _Relay:
         with contextlib.suppress(OSError):  # the last one may have deleted or moved it
             os.makedirs(self._working_directory, exist_ok=True)
             os.chdir(self._working_directory)
-        self._worker = WorkerProcess(self._inbox.directory, self._gauge)
+        self._worker, self._worker_started = WorkerProcess(self._inbox.directory, self._gauge), time.monotonic()
         self._memory = memory.Watch(self._gauge, self._worker.pid)
 
     def _obey(self, line: bytes) -> None:
@@ -132,6 +133,7 @@ class _Relay:
             case Interrupt() if self._step and self._step.number == message.step:
                 self._step.interrupt_at, self._step.kill_at = 0, time.monotonic() + message.grace
             case Restart() if self._worker is None:
+                time.sleep(max(self._worker_started + _SHORTEST_RESTART_SECONDS - time.monotonic(), 0))
                 self._start_worker()
             case Discard():
                 self._inbox.discard(message.pieces)

@@ -13,7 +13,9 @@ from . import origin
 from .inbox import Inbox
 from .link import Link
 
+# Built-in names, for the calls that `Cell` adds to a step's code.
 STOP_IF_SUBMITTED = "__stop_if_submitted__"
+AS_AWAITABLE = "__as_awaitable__"
 
 
 class Submitted(BaseException):
@@ -23,6 +25,7 @@ class Submitted(BaseException):
 class Stubs:
     def __init__(self, link: Link, inbox: Inbox) -> None:
         self.tools: dict[str, Callable[..., Any]] = {}
+        self.called: dict[str, None] = {}  # the tools that the running step has called, in order
         self._link = link
         self._inbox = inbox
         self._lock = threading.Lock()
@@ -30,6 +33,7 @@ class Stubs:
         self._submission: tuple[str, str, bytes] | None = None
         self._submit_stub = self._make_submit(turn=0)
         setattr(builtins, STOP_IF_SUBMITTED, self._stop_if_submitted)
+        setattr(builtins, AS_AWAITABLE, _as_awaitable)
 
     def begin_step(self, namespace: dict[str, Any], step: Execute) -> None:
         if step.tools is not None:
@@ -40,7 +44,7 @@ class Stubs:
             self.tools = {tool["name"]: self._make_stub(step.turn, **tool) for tool in step.tools}
             self._submit_stub = self._make_submit(step.turn)
         namespace.update(self.tools, SUBMIT=self._submit_stub)
-        self._step = step
+        self._step, self.called = step, {}
 
     def end_step(self) -> tuple[str, str, bytes] | None:
         """The step's outcome, if SUBMIT decided it."""
@@ -98,11 +102,16 @@ class Stubs:
             body = values.dumps_all([*positional, *kwargs.items()])
         except Unsendable as refusal:
             raise TypeError(f"{name}(): {refusal}") from None
+        self.called[name] = None
         answer, body = self._link.ask(lambda id: Call(id, name, list(kwargs), turn), body)
         result = self._inbox.value(body, answer.pieces)
         if answer.failed:
             raise errors.rebuild(**result)
         return result
+
+
+async def _as_awaitable(result: Any) -> Any:
+    return await result if hasattr(type(result), "__await__") else result  # code may have reused a tool's name
 
 
 def _match_fields(fields: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

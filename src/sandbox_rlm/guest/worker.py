@@ -1,6 +1,5 @@
 """The process that runs model code. Steps run one at a time, on its main thread."""
 
-import _signal  # type: ignore[import-not-found]  # `signal.signal` is ten times as slow
 import builtins
 import contextlib
 import os
@@ -28,11 +27,9 @@ from .link import Link
 from .outputs import Outputs
 from .stdio import Stdio
 from .stubs import Stubs
-from .tracebacks import format_error
+from .tracebacks import advice_on, format_error
 
 Outcome = tuple[str, str, bytes]  # `Done.outcome`, `Done.text` and the body
-
-_OUT_OF_MEMORY = "Variables are kept. Free some with `del`, and work on smaller parts.\n"
 
 
 class Worker:
@@ -44,10 +41,11 @@ class Worker:
         inbox = Inbox(directory)
         self._link = Link(steps, reads, writes, on_unclaimed=inbox.discard)
         self._files = Files(inbox)
-        self._outputs = Outputs(self._files.root)
+        self._outputs = Outputs(self._files.root, directory)
         self._charts = Charts(self._files.root)
         self._stubs = Stubs(self._link, inbox)
-        self._importer = Importer(self._link, inbox, self._stubs, self._charts.adjustments)
+        adjustments = {**self._charts.adjustments, "pandas": _print_whole_rows}
+        self._importer = Importer(self._link, inbox, self._stubs, adjustments)
         self._namespace = _new_main_module()
         vars(builtins)["display"] = self._charts.display
         self._reserve = memory.Reserve(gauge)
@@ -70,7 +68,7 @@ class Worker:
         """Whatever can be done while the model thinks."""
         self._stdio.restore()
         for number in (signal.SIGINT, memory.LOW_MEMORY):
-            _signal.signal(number, self._on_signal)
+            signal.signal(number, self._on_signal)
         self._importer.between_steps()
         self._checkpoint.forget_all_but_the_last()
 
@@ -83,19 +81,18 @@ class Worker:
         outputs = self._outputs.fingerprint(step.keeps_outputs)
         if step.keeps_outputs:
             outcome, text, body = self._outputs.with_note_on_strays(outcome, text, body)
-        altered, changed_in_place = self._inputs.review()
-        if changed_in_place:
-            self._checkpoint.expect_any_change()  # a variable may hold a part of that input
+        altered, _ = self._inputs.review()
         uncompiled, lacking = self._importer.take_uncompiled(), self._inputs.lacking
-        must_save = step.checkpoint and self._checkpoint.after_step()
+        must_save = step.checkpoint and outcome != "not run"
         done = Done(step.step, outcome, _clipped(text), outputs, uncompiled, altered, lacking, must_save)
         if must_save:
-            self._checkpoint.save(step.step, cell, send_result=lambda: self._link.send(done, body))
+            self._checkpoint.save(
+                step.step, cell.imports if cell else (), send_result=lambda: self._link.send(done, body)
+            )
         else:
             self._link.send(done, body)
 
     def _run(self, step: Execute, body: bytes) -> tuple[Cell | None, Outcome]:
-        self._checkpoint.expect_any_change()
         self._importer.enter_turn(step.turn)
         try:
             self._inputs.assign(step, body)
@@ -106,18 +103,18 @@ class Worker:
                 f"The step did not run: the sandbox could not take its inputs ({error!r}).",
                 NO_BODY,
             )
+        self._checkpoint.leave_out({*step.inputs, *self._stubs.tools, "SUBMIT"})
         try:
-            cell = Cell(step.code, f"<step {step.step}>")
+            cell = Cell(step.code, step.filename, self._stubs.tools)
         except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
             return None, self._stubs.end_step() or ("syntax", format_error(error.with_traceback(None)), NO_BODY)
-        self._checkpoint.before_step(cell, provided={*step.inputs, *self._stubs.tools, "SUBMIT"})
         try:
             outcome = self._run_model_code(step, cell)
         except BaseException as error:
             self._is_in_model_code = False
             self._alarms.mute()
-            advice = _OUT_OF_MEMORY if isinstance(error, MemoryError) else ""
-            outcome = "raised", format_error(error) + advice, NO_BODY
+            text, inputs = format_error(error), {name: self._namespace.get(name) for name in step.inputs}
+            outcome = "raised", text + advice_on(error, text, inputs, self._stubs.called), NO_BODY
         return cell, self._stubs.end_step() or outcome
 
     def _run_model_code(self, step: Execute, cell: Cell) -> Outcome:
@@ -144,7 +141,7 @@ class Worker:
         if step.prelude:
             exec(step.prelude, self._namespace)
         value, as_text = cell.run(self._namespace), step.fields is not None
-        return _present(None if as_text and self._charts.save_if_figure(value) else value, as_text=as_text)
+        return _present(None if as_text and self._charts.save_if_chart(value) else value, as_text=as_text)
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._is_in_model_code:
@@ -172,6 +169,12 @@ def _new_main_module() -> dict[str, Any]:
         sys.set_int_max_str_digits(0)
     warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)  # our reader thread
     return vars(module)
+
+
+def _print_whole_rows(pandas: Any) -> None:
+    """pandas would hide the middle columns of whatever is wider than an 80-column terminal."""
+    pandas.options.display.max_columns = 60
+    pandas.options.display.width = 200
 
 
 def _present(value: Any, *, as_text: bool) -> Outcome:

@@ -24,6 +24,7 @@ class Execute(NamedTuple):
 
     step: int
     code: str
+    filename: str  # what tracebacks call the code
     prelude: str  # runs first, and is left out of line numbers
     fields: list[str] | None
     tools: list[dict[str, Any]] | None  # None: as in the last step
@@ -113,7 +114,7 @@ class Done(NamedTuple):
     uncompiled: list[str] | None = None  # the modules that a local guest found no bytecode for
     altered_inputs: list[str] | None = None  # assigned or changed by the step
     lacking_inputs: dict[str, str] | None = None  # why each was left unbound: "memory", "gone" or an error
-    checkpoint: bool = False  # there were changes to save
+    checkpoint: bool = False  # the variables were to be saved
     interrupted: bool = False  # the relay signalled the code while it ran
 
 

@@ -16,7 +16,6 @@ from ..lifecycle import Ended, Pending
 from ..protocol.limits import MAX_LINE, KiB
 from ..protocol.lines import ProtocolError
 from ..protocol.messages import Call, Died, Done, Execute, Interrupt, Message, Need, Output, Resume, encode
-from ..protocol.states.session import MAX_FRUITLESS_WORKERS, Workers
 from ..protocol.states.step import TICK_SECONDS, StepState
 from .live_output import LiveOutput
 from .step import Step, WorkerDied
@@ -24,6 +23,7 @@ from .tools import ToolServer
 
 _MAX_WAITING = 2 * MAX_LINE
 _OVERHEAD = 4 * KiB  # counted for each waiting message, so that a flood of small ones reaches the limit too
+_MOST_DEATHS_AT_START = 20
 INTERRUPTED = "The step was interrupted."
 
 
@@ -47,7 +47,8 @@ class Dispatch:
 class Dispatcher:
     def __init__(self, connection: Connection, tools: ToolServer, live_output: LiveOutput) -> None:
         self._connection, self._tools, self._live_output = connection, tools, live_output
-        self._workers = Workers()
+        self._worker = 1
+        self._has_sent_code = False  # from then on any death may be the model's doing, and none ends the session
         self._last_death: Died | None = None
         self._last_begun = self._last_checkpoint = 0
         self._current: tuple[Dispatch, StepState] | None = None
@@ -63,13 +64,14 @@ class Dispatcher:
         self._last_begun = dispatch.message.step
         state = StepState(dispatch.timeout, dispatch.grace, longest_pause=self._connection.patience)
         self._current = dispatch, state
-        if self._last_death and dispatch.worker != self._workers.current:
+        if self._last_death and dispatch.worker != self._worker:
             self._report(self._last_death._replace(was_running=False))
         elif dispatch.step.stop.is_made:
             state.handle("stop")
             self._finish(None)
         elif state.handle("send"):
             self._connection.send(dispatch.line)
+            self._has_sent_code |= bool(dispatch.step.code) and not dispatch.step.is_setup
             self._counted_until = time.monotonic()
             self._keep_ticking()
             waiting, self._waiting, self._waiting_size = self._waiting, [], 0
@@ -107,8 +109,6 @@ class Dispatcher:
                     self._tools.leave_calls_behind()
                 if message.checkpoint:
                     self._last_checkpoint = message.step
-                if not dispatch.step.is_setup and dispatch.message.restore is None:
-                    self._workers.finished_a_step()
                 self._finish((message, body))
             case Done():
                 raise ProtocolError("the result of a step that is not running")
@@ -123,11 +123,10 @@ class Dispatcher:
 
     def _on_death(self, died: Died) -> None:
         died = died._replace(how=died.how[:200])
-        if not self._workers.replace():
+        if self._worker >= _MOST_DEATHS_AT_START and not self._has_sent_code:
             printed = f" Its last output:\n{died.text[-4000:]}\n" if died.text.strip() else ""
-            raise Ended(
-                f"{MAX_FRUITLESS_WORKERS} workers in a row died without finishing a step ({died.how}).{printed}"
-            )
+            raise Ended(f"{self._worker} workers died before the first step ({died.how}).{printed}")
+        self._worker += 1
         self._last_death = died
         self._waiting, self._waiting_size = [], 0
         self._tools.forget_worker()
@@ -138,7 +137,7 @@ class Dispatcher:
         assert self._current
         dispatch, state = self._current
         state.handle("died")
-        self._finish(WorkerDied(*died, dispatch.stop_reason, self._workers.current, self._last_checkpoint))
+        self._finish(WorkerDied(*died, dispatch.stop_reason, self._worker, self._last_checkpoint))
 
     def _finish(self, ending: tuple[Done, bytes] | WorkerDied | None) -> None:
         assert self._current

@@ -1,12 +1,12 @@
 """A step: what `execute` was asked to do, and what came of it."""
 
-import builtins
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..dspy_internals import Caller, Tool
+from ..errors import StepFailed as StepFailed
 
 Invoke = Callable[[str, list[Any], dict[str, Any]], Any]
 
@@ -53,16 +53,7 @@ class Step:
     @property
     def needs_all_inputs(self) -> bool:
         """A model cannot leave its inputs out to go and make room, so its steps run without those that do not fit."""
-        return not (self.is_read_by_model or self.is_repeated or self.restore)
-
-    @property
-    def cannot_fail_in_a_new_guest(self) -> bool:
-        hides_a_builtin = any(hasattr(builtins, name) for name in self.tools)
-        return self.caller is not None and self.caller.only_defines and not (self.turn or hides_a_builtin)
-
-    @property
-    def opens_a_later_turn(self) -> bool:
-        return self.is_setup and self.turn > 1
+        return bool(self.code) and not (self.is_read_by_model or self.is_repeated)
 
 
 @dataclass(frozen=True)
@@ -70,13 +61,6 @@ class Result:
     outcome: str  # as in `Done`
     text: str
     body: bytes
-
-
-class StepFailed(Exception):
-    """The step failed for a reason other than its own exception, and the session goes on. The model reads this."""
-
-    def __init__(self, printed: str, explanation: str) -> None:
-        super().__init__("\n".join(filter(None, [printed.removesuffix("\n"), explanation])))
 
 
 @dataclass

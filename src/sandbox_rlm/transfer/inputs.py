@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from .. import values
 from ..connection import Connection
+from ..errors import StepFailed
 from ..guest.dspy_internals import is_hidden_name
 from ..lifecycle import Ended
 from ..log import logger
@@ -65,8 +66,12 @@ class Inputs:
             if (sent := self._sent.get(name)) and _is_unchanged(value, sent.mark):
                 offer.size += sent.size
             else:
-                _, encoded = new[name] = _encode(name, value)
-                offer.size += encoded.size
+                try:
+                    _, encoded = new[name] = _encode(name, value)
+                    offer.size += encoded.size
+                except StepFailed as failure:  # it holds a file that the guest could not take
+                    self._drop(name)
+                    offer.unsent[name] = str(failure)
             if offer.size > MAX_INPUTS:
                 raise TooLarge(MAX_INPUTS, name)
         for name, (mark, encoded) in new.items():
@@ -120,7 +125,9 @@ class Inputs:
         """The result, with a line for each input that the step had to run without."""
         if not (offer.unsent or done.lacking_inputs):
             return done
-        reasons = {name: f"it could not be sent. {why} Delete some files" for name, why in offer.unsent.items()}
+        reasons = {
+            name: f"it could not be sent. {why} Close or delete some files" for name, why in offer.unsent.items()
+        }
         for name, why in (done.lacking_inputs or {}).items():
             if name in offer.versions and why == "memory":
                 reasons[name] = "there was no memory for it. Free some with `del`"
@@ -137,16 +144,20 @@ class Inputs:
     def raise_if_not_taken(self, variables: Mapping[str, Any], offer: Offer, done: Done) -> None:
         reasons = offer.unsent | {name: why for name, why in (done.lacking_inputs or {}).items() if name in variables}
         if "memory" in reasons.values():
-            raise Ended(self.too_large_for_memory(variables))
+            raise Ended(f"The inputs do not fit in the sandbox's memory: {self._memory_needed(variables)}")
         for name, why in reasons.items():
             raise Ended(f"The sandbox could not take the input {name}: {why:.2000}")
 
-    def too_large_for_memory(self, variables: Mapping[str, Any]) -> str:
+    def explain_deaths(self, variables: Mapping[str, Any], count: int, how: str) -> str:
+        deaths = f"The Python process died {count} times while it took the inputs ({how})."
+        return f"{deaths} If they do not fit in the sandbox's memory: {self._memory_needed(variables)}"
+
+    def _memory_needed(self, variables: Mapping[str, Any]) -> str:
         memory, sandbox = self._connection.memory, self._connection.sandbox
         needs = {name: sizes.in_memory(value) for name, value in variables.items()}
         has = f"it has {memory / MiB:,.0f} MiB in all, Python included" if memory else "it has less to spare"
         return (
-            f"The inputs do not fit in the sandbox's memory: they need about {sum(needs.values()) / MiB:,.0f} MiB "
+            f"they need about {sum(needs.values()) / MiB:,.0f} MiB "
             f"(the largest is {max(needs, key=needs.__getitem__)}), and {has}. "
             f"{getattr(sandbox, 'memory_advice', 'Use a sandbox with more memory.')} "
             "Or pass the data as a file, which code can read in parts."

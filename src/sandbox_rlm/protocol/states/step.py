@@ -2,8 +2,9 @@
 
 A step is sent on the one change from "waiting" to "running", and nothing leads back, so it runs at most once.
 
-The deadline has a clock of its own, which counts only the time in which the host could have heard that the step was
-over. So a step that ends in time is not blamed for a lost connection or a sleeping host.
+The deadline has a clock of its own, so that a step is not blamed for a lost connection or a suspended host. It leaves
+out the time without a connection, and the longest gap between two ticks. Other gaps count, since a host that is merely
+busy, as with a tool that holds the GIL, leaves one after another.
 """
 
 import math
@@ -23,7 +24,6 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
     "lost": {},
 }
 TICK_SECONDS = 0.1
-_LONGEST_TICK = 0.5  # anything longer means that the host was not running
 _REPORT_SECONDS = 30  # after the grace, for the relay to say that it killed the worker
 
 
@@ -34,12 +34,13 @@ class StepState(StateMachine[State, Event]):
         self._time_left = timeout or math.inf
         self._pause_left = longest_pause  # in all, however often the guest asks
         self._stop_left: float = grace + _REPORT_SECONDS
+        self._longest_gap = TICK_SECONDS
 
     def tick(self, seconds: float, is_attached: bool) -> Literal["overdue", "unresponsive"] | None:
         if not is_attached:
             return None
-        if seconds > _LONGEST_TICK:
-            seconds = TICK_SECONDS
+        if seconds > self._longest_gap:
+            seconds, self._longest_gap = self._longest_gap, seconds
         if self.state == "stopping":
             self._stop_left -= seconds
             return "unresponsive" if self._stop_left <= 0 else None
