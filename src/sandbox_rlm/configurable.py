@@ -54,7 +54,7 @@ def _factory_like(_: Callable[P, object]) -> Callable[[Any], _FactoryMethod[P]]:
 
 
 class _Instructions:
-    """A string made from the options of whichever class or object it is read on."""
+    """The default `execution_instructions`, made from the options of whichever class or object it is read on."""
 
     def __get__(self, instance: "Configurable | None", owner: type["Configurable"]) -> str:
         return instructions_for(_read_options(instance or owner, {}))
@@ -104,8 +104,8 @@ class Configurable(OptionAttributes):
         session = _OnlyOnFactories()
         prepare = _OnlyOnFactories()
 
-    _aliases: ClassVar[Mapping[str, str]] = {}
-    _only_backend: ClassVar[str | None] = None
+    _aliases: ClassVar[Mapping[str, str]] = {}  # other names for options
+    _only_backend: ClassVar[str | None] = None  # for a class that is named after a backend
 
     def __init_subclass__(cls) -> None:
         for name, value in list(vars(cls).items()):
@@ -124,6 +124,7 @@ class Configurable(OptionAttributes):
         return Factory(cls, {name: value for name, value in arguments.items() if value is not None} | dict(options))
 
     def _configure(self, keywords: Mapping[str, Any]) -> Options:
+        """For the constructor: check the options, and make each an attribute of this object."""
         options = _with_secrets(_read_options(self, keywords))
         vars(self).update({name: getattr(options, name) for name in _option_names(type(self))})
         if "execution_instructions" in keywords:
@@ -142,7 +143,8 @@ class Factory(Generic[T]):
     0.1.0 pass two arguments, and then set `execution_instructions`.
     """
 
-    __slots__ = ("__weakref__", "_interpreter", "_keywords", "execution_instructions")  # so a stray option is an error
+    # With slots, `factory.network = True` raises. Otherwise it would do nothing, in silence.
+    __slots__ = ("__weakref__", "_interpreter", "_keywords", "execution_instructions")
 
     def __init__(self, interpreter: type[T], keywords: dict[str, Any], instructions: str | None = None) -> None:
         self._interpreter = interpreter
@@ -189,7 +191,7 @@ class Factory(Generic[T]):
         return keys.redact(f"{self._interpreter.__name__}.factory({arguments})")
 
     def _keywords_without_keys(self) -> dict[str, Any]:
-        """A subclass may take a key as a keyword of its own."""
+        """The keywords without any API key, which a subclass's constructor may take."""
         return {name: value for name, value in self._keywords.items() if not name.lower().endswith("api_key")}
 
 
@@ -246,6 +248,7 @@ def _unbound_if_plain(callback: Any, source: object) -> Any:
 
 
 def _looks_misspelt(name: str, value: object) -> bool:
+    """Whether an attribute of a subclass was probably meant to be an option."""
     is_code = callable(value) or hasattr(value, "__get__")
     return not is_code and bool(difflib.get_close_matches(name, OPTION_NAMES, cutoff=0.85))
 

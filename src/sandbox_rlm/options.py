@@ -101,7 +101,7 @@ _SECONDS = Field(gt=0, allow_inf_nan=False, description="a number of seconds, po
 
 @pydantic.dataclasses.dataclass(kw_only=True, repr=False, config=pydantic.ConfigDict(strict=True))
 class Options:
-    """docs/options.md says what each one does. Make them with `check_options`, which explains what is wrong."""
+    """Checked options. Make them with `check_options`, for its clear errors. docs/options.md describes each."""
 
     backend: Annotated[str | Backend | None, PlainValidator(_backend)] = None
     template: Annotated[str | None, Field(min_length=1, description="the name of a template or an image")] = None
@@ -129,7 +129,7 @@ else:
 
 
 def check_options(values: Mapping[str, Any]) -> Options:
-    """Raises `TypeError` or `ValueError`. Lists and dicts are copied."""
+    """Options with copies of the lists and dicts in `values`. Raises a plain `TypeError` or `ValueError`."""
     try:
         options = Options(**values)
     except pydantic.ValidationError as errors:

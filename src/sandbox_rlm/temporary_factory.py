@@ -26,5 +26,5 @@ class TemporaryFactory(Generic[T]):
     __copy__ = __deepcopy__
 
     def __reduce__(self) -> Any:
-        """What it holds does not outlive this process, so a saved program gets the plain factory."""
+        """A saved program gets the wrapped factory, since a sandbox or a snapshot does not outlive this process."""
         return self._factory.__reduce__()

@@ -16,15 +16,15 @@ _MANYLINUX = (17, 28, *range(31, 41))  # the glibc 2.x versions that uv has a na
 
 
 class GuestPython(pydantic.BaseModel):
-    """The patterns matter: model code can forge a description, and parts of it go on uv's command line."""
+    """Each field is checked strictly, since model code can forge a description and parts go on uv's command line."""
 
     python: Annotated[str, pydantic.Field(pattern=r"^3\.\d{1,2}\.\d{1,3}$")]
     system: Literal["linux", "darwin"]
     machine: Annotated[str, pydantic.Field(pattern=r"^[a-z][a-z0-9_]{1,15}$")]
     glibc: Annotated[str, pydantic.Field(pattern=r"^(2\.\d{1,3}[.\d]*)?$")]
     macos: Annotated[str, pydantic.Field(pattern=r"^(\d{1,3}(\.\d{1,3}){0,2})?$")] = ""
-    distributions: dict[str, tuple[str, list[str]]]
-    layers: list[str] = []
+    distributions: dict[str, tuple[str, list[str]]]  # by name: the version, and what it requires
+    layers: list[str] = []  # the names of those that it has installed
     shared: str | None = None  # the directory of the host's cache that it can read
 
     @classmethod
@@ -73,7 +73,7 @@ class GuestPython(pydantic.BaseModel):
             while pending:
                 text, extra = pending.pop()
                 if not extra and re.search(r"""; *extra == ['"][\w.-]+['"]$""", text):
-                    continue  # most lines are like this, and parsing them is slow
+                    continue  # most requirements are for an extra, and parsing them all is slow
                 wanted = Requirement(text)
                 if wanted.marker and not wanted.marker.evaluate(self._markers | {"extra": extra}):
                     continue

@@ -17,12 +17,13 @@ _SOURCE = Path(dspy.__file__).parent
 
 @functools.cache
 def requirements() -> list[str]:
+    """DSPy's dependencies, without those of its extras."""
     return [text for text in metadata.requires("dspy") or [] if "extra ==" not in str(Requirement(text).marker)]
 
 
 @functools.cache
 def released_version() -> str | None:
-    """None if the version number does not tell which code this is."""
+    """DSPy's version, or None if it is a checkout or the like, whose code may differ from that release's."""
     distribution = metadata.distribution("dspy")
     is_the_imported_one = Path(str(distribution.locate_file("dspy"))).resolve() == _SOURCE.resolve()
     return distribution.version if is_the_imported_one and not distribution.read_text("direct_url.json") else None
@@ -30,7 +31,7 @@ def released_version() -> str | None:
 
 @functools.cache
 def pins() -> dict[str, str]:
-    """Of every distribution on the host. The guest gets the same versions where they fit it."""
+    """The version of every distribution on the host. The guest gets the same versions where they fit it."""
     found = []
     for distribution in reversed(list(metadata.distributions())):  # the first on the path wins
         with contextlib.suppress(Exception):  # broken metadata
@@ -40,6 +41,7 @@ def pins() -> dict[str, str]:
 
 
 def recipe() -> Recipe:
+    """For a layer that holds a copy of DSPy's files."""
     files = {
         f"dspy/{path.relative_to(_SOURCE).as_posix()}": path
         for path in sorted(_SOURCE.rglob("*"))

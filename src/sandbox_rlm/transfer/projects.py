@@ -21,7 +21,7 @@ _NEVER_SOURCE = ("__pycache__", "node_modules", ".egg-info")
 
 @contextlib.contextmanager
 def requirement_for(local: Local, commands: Commands) -> Iterator[str]:
-    """It names a wheel in the cache, which stays there until the block ends."""
+    """A requirement such as "name @ file:///...", for a wheel in the cache that stays there until the block ends."""
     path = local.path
     if path.is_dir():
         key = [str(path), sys.version, sorted(_stamps(path))]
@@ -49,7 +49,10 @@ def _build(project: Path, folder: Path, commands: Commands) -> None:
 
 
 def _stamps(project: Path) -> Iterator[tuple[str, str]]:
-    """Modules count by content, because a build may write one anew each time, such as `_version.py`."""
+    """Each source file of the project, with a value that changes when the file does.
+
+    For a module that is its checksum and not its time, because a build may write one each time, such as `_version.py`.
+    """
     seen = {cache_directory()}
     for directory, folders, files in os.walk(project, followlinks=True):
         if "pyvenv.cfg" in files or (real := Path(directory).resolve()) in seen:

@@ -1,4 +1,9 @@
-"""Reads the `packages` option: requirements, local wheels and projects, and requirements files. It runs nothing."""
+"""Reads the `packages` option: requirements, local wheels and projects, and requirements files. It runs nothing.
+
+uv can read a requirements file too, but the host needs its lines before it runs uv, and often in place of that. The
+prompt names the packages. A guest that has them all needs no index. And a project that the file lists has to be built
+into a wheel first, since uv is told to take only wheels.
+"""
 
 import contextlib
 import json
@@ -18,10 +23,12 @@ from ..keys import redact_downloads
 
 Package = str | os.PathLike[str]
 
+# An entry that is a path: ".", "..", anything with a slash that is no URL, or the name of a wheel or a list.
 _PATH = re.compile(r"(?!-)(?!.*://)(\.\.?|.*[/\\].*|.*\.(whl|txt|in))(\[[\w\s,.-]*\])?")
+# Splits an entry such as "./mylib[plots] ; os_name == 'posix'" into its path, extras and marker.
 _PATH_PARTS = re.compile(r"(.*?)(\[[\w\s,.-]*\])?(\s*;\s+.*|\s+;.*)?")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "--no-index")
-_IMPLIED_OPTIONS = ("--only-binary", "--prefer-binary", "--require-hashes")
+_IGNORED_OPTIONS = ("--only-binary", "--prefer-binary", "--require-hashes")  # only wheels are taken, and hashes checked
 
 
 class Local(NamedTuple):
@@ -34,6 +41,8 @@ class Local(NamedTuple):
 
 @dataclass
 class Requested:
+    """All that the option and its requirements files ask for."""
+
     requirements: list[str] = field(default_factory=list)
     local: list[Local] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
@@ -41,7 +50,7 @@ class Requested:
 
 
 def check(packages: Iterable[Any]) -> list[Package]:
-    """Paths are not looked at until a sandbox starts, so that a saved program loads on any machine."""
+    """Check the form of each entry. Paths are read only when a sandbox starts, so a saved program loads anywhere."""
     packages = list(packages)
     for package in packages:
         if not isinstance(package, os.PathLike):
@@ -69,6 +78,7 @@ def names(packages: Iterable[Package]) -> list[str]:
 
 
 def as_constraint(text: str) -> str:
+    """The requirement without its extras, which a constraint may not have."""
     requirement = Requirement(text)
     requirement.extras = set()
     return str(requirement)
@@ -102,7 +112,7 @@ def _path_of(url: str) -> Path:
 
 
 def _add(item: Requirement | Local, requested: Requested, files: tuple[Path, ...]) -> None:
-    """`files` are the requirements files that led here."""
+    """Add one entry to `requested`. `files` are the requirements files that led to it, the innermost last."""
     if isinstance(item, Requirement):
         requested.requirements.append(str(item))
         return
@@ -160,11 +170,12 @@ def _read_line(line: str, requested: Requested, files: tuple[Path, ...]) -> None
         requested.index_options.append(f"-f {value if '://' in value else (files[-1].parent / value).as_uri()}")
     elif option in _INDEX_OPTIONS:
         requested.index_options.append(line)
-    elif option not in _IMPLIED_OPTIONS:
+    elif option not in _IGNORED_OPTIONS:
         raise ValueError(f"packages: the option {option} is not supported. Remove it, or use uv's own settings.")
 
 
 def _name_of(path: Path) -> str | None:
+    """The name of a wheel or a project, if it can be told without running the project's code."""
     if path.is_file():
         return parse_wheel_filename(path.name)[0]
     with contextlib.suppress(OSError, KeyError):
