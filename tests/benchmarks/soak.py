@@ -3,39 +3,81 @@
 import argparse
 import ast
 import collections
+import contextlib
 import ctypes
 import gc
 import logging
 import os
 import random
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import dspy
+import pandas
 import psutil
 
-from sandbox_rlm import SandboxInterpreter
+from sandbox_rlm import DataFrame, File, SandboxInterpreter
 from tests.standins import StandIn
 from tests.support import Scripted, eventually
 
 BACKENDS = ["local", "e2b", "superserve"]
-MOST_STEPS = 8
+FIELD_TYPES = {"File": File, "DataFrame": DataFrame}
+MOST_STEPS = 16
 # The model writes this at every step, so after a failed step it asks again. `ask` tells one asking from another.
 STEP = """
 import os, subprocess
 print('begin', {ask})
 {kill}
-if 'paid' not in globals():
-    paid = [fetch(numbers[0], {ask}, len(padding))]
-elif len(paid) == 1:
-    paid.append(llm_query(str(numbers[0])))
+if 'paid{turn}' not in globals():
+    paid{turn} = [fetch(numbers[0], {ask}, len(padding))]
+elif len(paid{turn}) == 1:
+    paid{turn}.append(llm_query(str(numbers[0])))
 else:
-    SUBMIT(f'{{sum(numbers)}}:{{paid[0][:12].strip()}}:{{paid[1]}}')
+    answer = f'{{sum(numbers)}}:{{paid{turn}[0][:12].strip()}}:{{paid{turn}[1]}}:{{len(paid1)}}'
+    {submit}
 print('end', {ask})
 """
+# For each kind of call: the fields beside the usual ones, and how the model submits them.
+KINDS = {
+    "plain": ("", "", "SUBMIT(answer)"),
+    "file": (", data: File", ", back: File", "open('c', 'wb').write(data.read_bytes()[::-1]); SUBMIT(answer, 'c')"),
+    "frame": (", data: DataFrame", ", back: DataFrame", "SUBMIT(answer, data[::-1])"),
+}
 KILL = "subprocess.{}(f'sleep {}; kill -9 {{os.getpid()}}', shell=True, start_new_session=True)"
+# As `setup`, this kills the worker at the n-th time that the sandbox reaches a moment, for each (moment, n) in `fatal`.
+AMBUSH = """
+def _ambush(fatal):
+    import os, re, sys
+    root, reading = os.getcwd(), {{"upload": "/[0-9a-f]{{32}}([.]z)?$", "restart": "/checkpoint-[0-9]+$"}}
+
+    def reach(moment):
+        tally = os.open(f"{{root}}/.{{moment}}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.write(tally, b".")
+        count = os.fstat(tally).st_size
+        os.close(tally)
+        if (moment, count) in fatal:
+            with open(f"{{root}}/.died-{{moment}}", "w") as file:
+                file.write(f"killed in {{moment}}")
+            os.kill(os.getpid(), 9)
+
+    def watch(event, args):
+        if event == "os.rename" and "checkpoint" in args[0] and "SUBMIT" in globals() and "numbers" in globals():
+            reach("save")
+        elif event == "open" and args[1] == "r":
+            for moment, pattern in reading.items():
+                if re.search(pattern, str(args[0])):
+                    reach(moment)
+
+    if os.path.exists(f"{{root}}/.begun"):
+        reach("restart")
+    open(f"{{root}}/.begun", "w").close()
+    sys.addaudithook(watch)
+_ambush({fatal}); del _ambush
+"""
 GUEST_MIB = "import os\n[int(open(f'/proc/{p}/statm').read().split()[1]) / 256 for p in (os.getppid(), os.getpid())]"
 
 
@@ -73,21 +115,30 @@ def usage():
 
 
 class Call:
-    """One RLM call and its faults, which its number decides."""
+    """One RLM call, or two turns of a conversation, and the faults. Its number decides all of that."""
 
     def __init__(self, number, backend, provider):
-        self.number, self.provider = number, provider
+        self.number, self.backend, self.provider = number, backend, provider
         self.random = random.Random(number)
-        self.box = SandboxInterpreter(backend=backend)
+        frames = 1 if provider else 5  # a stand-in's guest has to be sent pandas
+        [self.kind] = self.random.choices(list(KINDS), [75 - frames, 25, frames])
+        self.turns = 2 if self.random.random() < 0.2 else 1
+        self.padding = "x" * self.random.choice([10, 10, 10, 200_000])  # a large one is uploaded
         self.fetches = collections.Counter()
         self.faults = set()
-        self.padding = "x" * self.random.choice([10, 10, 10, 200_000])  # a large one is uploaded
+        self.box = None
 
-    def steps(self):
-        """In half of the calls, another process kills the worker during one step, or at some time after it."""
+    def ambushes(self):
+        """In half of the calls, up to three workers are killed as they read an upload, save or are set up again."""
+        moments = self.random.choices(["upload", "save", "restart"], k=self.random.choice([0, 0, 0, 1, 2, 3]))
+        return {(moment, self.random.randint(1, 3)) for moment in moments}
+
+    def steps(self, turn):
+        """In half of the turns, another process kills the worker during one step, or at some time after it."""
         fatal = self.random.randrange(3) if self.random.random() < 0.5 else None
         kill = KILL.format(*self.random.choice([("run", 0), ("Popen", round(self.random.uniform(0, 0.02), 3))]))
-        return [STEP.format(ask=n, kill=kill if n == fatal else "") for n in range(MOST_STEPS)]
+        submit = KINDS[self.kind][2]
+        return [STEP.format(ask=n, turn=turn, kill=kill * (n == fatal), submit=submit) for n in range(MOST_STEPS)]
 
     def fetch(self, number, ask, size):
         self.fetches[ask] += 1
@@ -104,21 +155,60 @@ class Call:
             threading.Timer(self.random.uniform(0, 0.01), self.provider.drop_streams, [self.box.sandbox_id]).start()
 
     def run(self):
+        with tempfile.TemporaryDirectory() as folder:
+            setup = AMBUSH.format(fatal=self.ambushes())
+            factory = SandboxInterpreter.factory(backend=self.backend, setup=setup, output_dir=folder)
+            with factory.session() if self.turns > 1 else contextlib.nullcontext(factory) as factory:
+                for turn in range(1, self.turns + 1):
+                    self.run_turn(turn, factory, Path(folder))
+        return self.box.sandbox_id, self.faults | {f"({self.kind})", f"({self.turns} turns)"}
+
+    def run_turn(self, turn, factory, folder):
         def fetch(number: int, ask: int, size: int) -> str:
             return self.fetch(number, ask, size)
 
-        rlm = dspy.RLM("numbers, padding -> answer", tools=[fetch], max_iters=MOST_STEPS)
-        with dspy.context(lm=Scripted(self.answer_query, numbers=self.steps()), disable_history=True, trace=None):
-            result = rlm(numbers=[self.number, 1, 2], padding=self.padding, interpreter_factory=lambda: self.box)
+        def make_interpreter():
+            self.box = factory()
+            shutdown = self.box.shutdown
+            self.box.shutdown = lambda: (self.note_ambushes(), shutdown())
+            return self.box
+
+        given, wanted, _ = KINDS[self.kind]
+        signature = dspy.Signature(f"numbers, padding{given} -> answer{wanted}", custom_types=FIELD_TYPES)
+        inputs = {"numbers": [self.number, 1, 2], "padding": self.padding} | self.data(folder)
+        self.fetches.clear()
+        with dspy.context(lm=Scripted(self.answer_query, numbers=self.steps(turn)), disable_history=True, trace=None):
+            rlm = dspy.RLM(signature, tools=[fetch], max_iters=MOST_STEPS)
+            result = rlm(**inputs, interpreter_factory=make_interpreter)
+        self.check(result, inputs.get("data"))
+
+    def data(self, folder):
+        if self.kind == "file":
+            (folder / "data").write_bytes(self.random.randbytes(self.random.choice([100, 100_000, 5_000_000])))
+            return {"data": File(folder / "data")}
+        if self.kind == "frame":
+            return {"data": pandas.DataFrame({"n": range(20_000), "name": f"call {self.number}"})}
+        return {}
+
+    def note_ambushes(self):
+        for moment in ("upload", "save", "restart"):
+            with contextlib.suppress(FileNotFoundError):
+                self.faults.add(self.box.read_file(f".died-{moment}").decode())
+
+    def check(self, result, data):
         outputs = [step["output"] for step in result.trajectory]
-        assert result.answer == f"{self.number + 3}:{self.number}:echo {self.number}", outputs
+        assert result.answer == f"{self.number + 3}:{self.number}:echo {self.number}:2", outputs
+        if self.kind == "file":
+            assert result.back.path.read_bytes() == data.path.read_bytes()[::-1]
+        elif self.kind == "frame":
+            pandas.testing.assert_frame_equal(result.back, data[::-1])
         assert set(self.fetches.values()) == {1}, self.fetches
-        finished = [(ask, text) for ask, text in enumerate(outputs[:-1]) if "The Python process died" not in text]
+        finished = [(ask, text) for ask, text in enumerate(outputs[:-1]) if not text.startswith("[Error]")]
         # Two steps finish and a third submits, so no finished work was lost or done again.
         assert len(finished) == 2 and all(text.startswith(f"begin {ask}\nend {ask}") for ask, text in finished), outputs
+        assert sum("The Python process died" in text for text in outputs) >= len(outputs) - 3, outputs
         if len(outputs) > 3:
-            self.faults.add("killed worker")
-        return self.box.sandbox_id, self.faults
+            self.faults.add("a step met a death")
 
 
 def count_faults(faults, provider):
@@ -127,7 +217,7 @@ def count_faults(faults, provider):
         if request["sandbox"] in faults and (request["status"] or 0) in (429, 500, 502, 503):
             faults[request["sandbox"]].add("429 or 5xx")
     kinds = collections.Counter(kind for met in faults.values() for kind in met)
-    return len(faults), sum(map(bool, faults.values())), kinds
+    return len(faults), sum(any(kind[0] != "(" for kind in met) for met in faults.values()), kinds
 
 
 def many_calls(backend, provider, count, threads):
