@@ -247,6 +247,7 @@ def test_which_values_of_env_are_saved(monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", KEY)
     secret = dict.fromkeys(SECRET_NAMES, "short") | {"DATABASE": "postgres://me:pw@db/x", "HEADER": f"Bearer {KEY}"}
     plain = dict.fromkeys(PLAIN_NAMES, "an ordinary value") | {"HF_TOKEN": "", "SITE": "https://example.com/@a?b=c"}
+    plain["REMOTE"] = "ssh://git@example.com/project"
     loaded = pickle.loads(pickle.dumps(SandboxInterpreter.factory(env=secret | plain)))
     for name in secret:
         monkeypatch.setenv(name, "read")

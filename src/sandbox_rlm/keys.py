@@ -20,7 +20,7 @@ _SECRET_NAME = re.compile(
     ) (_?\d+)? $""",
     re.IGNORECASE | re.VERBOSE,
 )
-_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s\"]+@")
+_LOGIN_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s\"]+@")  # in ssh://git@host, the user is everyone's
 _QUERY_IN_URL = re.compile(r"(://[^\s?]*)\?[^\s`'\")]+")
 _SHORTEST_SECRET = 8  # removing shorter values from a text would garble it
 
@@ -85,7 +85,12 @@ def redact(text: str, known: Iterable[str] = ()) -> str:
     for secret in sorted({*known, *in_environment}, key=len, reverse=True):  # one secret may be a part of another
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
-    return _LOGIN_IN_URL.sub("***@", text)
+    return without_logins(text, "***@")
+
+
+def without_logins(text: str, replacement: str = "") -> str:
+    """`text` with the `user:password@` of each URL replaced. By default the URLs stay valid."""
+    return _LOGIN_IN_URL.sub(replacement, text)
 
 
 def redact_downloads(text: str) -> str:
