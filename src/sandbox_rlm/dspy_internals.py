@@ -3,10 +3,12 @@
 No module or class of DSPy's is changed.
 """
 
+import contextlib
 import functools
 import importlib.util
 import inspect
 import json
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -15,8 +17,11 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 import dspy
+import pydantic
 
-from .guest.dspy_internals import BRIDGE, value_rules
+from .guest.dspy_internals import BRIDGE, TYPES, value_rules
+from .protocol.refusal import Unsendable
+from .protocol.values import READERS
 from .tool_arguments import PythonValuesTool
 from .values import simplify
 
@@ -145,11 +150,31 @@ def submitted_text(value: Any) -> str | None:
     return value if type(value) is str else None
 
 
+def text_before_repair(value: object) -> str | None:
+    """For a validator. DSPy repairs a model's answer as JSON before it validates it, which makes [1] of "a[1].csv"."""
+    frame = next(_dspy_frames(), None)
+    if frame is None or (_module_of(frame), frame.f_code.co_name) != ("dspy.adapters.utils", "parse_value"):
+        return None
+    names = frame.f_locals
+    return names.get("value") if "candidate" in names and names["candidate"] is value else None
+
+
 def read_as_flex_will(caller: Caller | None, result: str) -> None:
     """Run the validators of Flex's output fields."""
     names = caller.locals if caller else {}
     fields = json.loads(result)
     names["self"]._to_prediction(*((fields["fields"], names["session"].decode) if "session" in names else (fields,)))
+
+
+def with_flex_outputs_fitted(caller: Caller | None, result: Any, fit: Callable[[Any, Any], Any]) -> Any:
+    """A step's result. If the step ran a Flex, each output in it has become `fit(value, annotation)`."""
+    if not (caller and "session" in caller.locals and ends_call(caller, has_value=True) and isinstance(result, str)):
+        return result
+    annotations = output_annotations(caller.locals)
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # Flex will meet the same error
+        outputs = json.loads(result)["fields"].items()
+        return json.dumps({"fields": {name: fit(value, annotations.get(name, Any)) for name, value in outputs}})
+    return result
 
 
 def is_own_import(code: str) -> bool:
@@ -200,8 +225,55 @@ def keep_value_rules(tools: Mapping[str, Tool]) -> None:
     if wire is None or "encode" in vars(wire):
         return
     rules = value_rules(sys.modules[BRIDGE], simplify)
-    wire.encode = functools.partial(rules.encode, wire.encode)
-    wire.decode = functools.partial(rules.decode, wire.decode)
+    their_decode = wire.decode
+
+    def decode(data: Any) -> Any:
+        load_types()
+        return rules.decode(their_decode, data)
+
+    wire.encode, wire.decode = functools.partial(rules.encode, wire.encode), decode
+
+
+@functools.cache
+def load_types() -> dict[str, type[pydantic.BaseModel]]:
+    """`Image` and the like, by name. DSPy loads each on first use, and reads one that is not yet loaded as a dict."""
+    found = {}
+    for each in pkgutil.iter_modules(importlib.import_module(TYPES).__path__, f"{TYPES}."):
+        for name, kind in inspect.getmembers(importlib.import_module(each.name), inspect.isclass):
+            if kind.__module__ == each.name and issubclass(kind, pydantic.BaseModel):
+                found[name] = kind
+    return found
+
+
+def _read_dspy_value(form: list[Any]) -> Any:
+    """As DSPy's bridge would. Without a bridge, as in DSPy 3.4, these classes open files and URLs as they are made."""
+    name, fields = form
+    if not importlib.util.find_spec(BRIDGE) or name not in load_types():
+        return fields
+    try:
+        return load_types()[name].model_validate(fields, by_name=True)
+    except (ValueError, TypeError) as error:
+        raise Unsendable(None, f"it is not a valid dspy.{name} ({error!s:.300}).") from None
+
+
+READERS["dspy"] = _read_dspy_value
+
+
+def names_types(tool_name: str) -> bool:
+    """Whether the tool is given a sub-agent's signature, whose types DSPy looks for among those that are loaded."""
+    return tool_name in ("__dspy_lm__", "__dspy_trace__")
+
+
+def writes_a_prompt(tool_name: str) -> bool:
+    """Whether the tool makes text of its arguments for a model."""
+    return tool_name in ("llm_query", "llm_query_batched") or names_types(tool_name)
+
+
+def opened(submitted: Any, tools: Mapping[str, Tool]) -> Any:
+    """A submitted value without the envelope that it has once the guest has imported dspy. RLM takes it either way."""
+    session: Any = _bridge_session(tools)
+    read = getattr(sys.modules.get(BRIDGE), "read_wire", None)
+    return read(submitted, session.id, session) if session and read else submitted
 
 
 def run_bridged_tools_with(tools: Mapping[str, Tool], run: Callable[[Tool, list[Any], dict[str, Any]], Any]) -> None:

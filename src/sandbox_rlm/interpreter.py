@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
 from dspy.utils import callback
 
-from . import backends, call_start, dspy_internals, introduction
+from . import backends, call_start, dspy_internals, field_types, introduction
 from .async_call import serving_the_caller
 from .configurable import Arguments, Configurable, constructor_like
 from .conversation import Turn
@@ -97,6 +97,10 @@ class SandboxInterpreter(Configurable):
         """Run one registered tool on the host."""
         if tool_name not in self.tools:
             raise CodeInterpreterError(f"There is no tool named {tool_name!r}.")
+        if dspy_internals.writes_a_prompt(tool_name):
+            args, kwargs = field_types.with_lists_where_asked([args, kwargs], str)
+        if dspy_internals.names_types(tool_name):
+            dspy_internals.load_types()
         return run_tool(self.tools[tool_name], args, kwargs)
 
     @with_callbacks
@@ -257,14 +261,22 @@ def _interpret(step: Step, result: Result) -> Any:
 def _read_value(step: Step, outcome: str, value: Any) -> Any:
     fields = ["output"] if step.fields is None else step.fields
     if outcome == "value" and step.fields is None:
-        return value
+        return dspy_internals.with_flex_outputs_fitted(step.caller, value, field_types.with_lists_where_asked)
     if outcome == "submitted" and type(value) is list and len(value) == len(fields):
-        answer = dict(zip(fields, value, strict=True))
-        annotations = dspy_internals.output_annotations(step.caller.locals if step.caller else {})
-        if trouble := tables.check_submitted(answer, dict.fromkeys(step.text_fields, str) | annotations):
-            raise CodeExecutionError(f"SUBMIT: {trouble}")
-        return FinalOutput(answer)
+        return FinalOutput(_answer(step, dict(zip(fields, value, strict=True))))
     raise ProtocolError("a malformed result")
+
+
+def _answer(step: Step, submitted: dict[str, Any]) -> dict[str, Any]:
+    """What was submitted, fitted to the types of the output fields."""
+    annotations: dict[str, Any] = dict.fromkeys(step.text_fields, str)
+    annotations |= dspy_internals.output_annotations(step.caller.locals if step.caller else {})
+    answer = {name: dspy_internals.opened(value, step.tools) for name, value in submitted.items()}
+    if trouble := tables.check_submitted(answer, annotations):
+        raise CodeExecutionError(f"SUBMIT: {trouble}")
+    return {
+        name: field_types.with_lists_where_asked(value, annotations.get(name, Any)) for name, value in answer.items()
+    }
 
 
 def _check_names(kind: str, names: Iterable[object], taken: Iterable[str]) -> None:

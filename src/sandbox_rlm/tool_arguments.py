@@ -1,4 +1,4 @@
-"""Lets a `dspy.Tool` take a date, a UUID, bytes and the like.
+"""Lets a `dspy.Tool` take a date, a UUID, bytes, an array and the like.
 
 It checks each argument against a JSON schema, which such a value never fits, and only then reads it as the declared
 type. So the schema is checked here, on the value's JSON form, and the tool gets the value itself.
@@ -9,6 +9,8 @@ from typing import Any
 import dspy
 import pydantic_core
 
+from . import field_types
+
 
 class PythonValuesTool:
     """Stands in for a `dspy.Tool`, which is left as it is."""
@@ -17,13 +19,23 @@ class PythonValuesTool:
         self._tool = tool
 
     def __call__(self, /, **kwargs: Any) -> Any:
+        kwargs = self._with_lists(kwargs)
         return self._ready_for(kwargs)(**kwargs)
 
     async def acall(self, /, **kwargs: Any) -> Any:
+        kwargs = self._with_lists(kwargs)
         return await self._ready_for(kwargs).acall(**kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tool, name)
+
+    def _with_lists(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {name: field_types.with_lists_where_asked(value, self._type_of(name)) for name, value in kwargs.items()}
+
+    def _type_of(self, name: str) -> Any:
+        """A tool may describe an argument by a JSON schema alone."""
+        declared, schema = (self._tool.arg_types or {}).get(name, Any), (self._tool.args or {}).get(name, {})
+        return list if declared is Any and schema.get("type") == "array" else declared
 
     def _ready_for(self, kwargs: dict[str, Any]) -> Any:
         schemas = self._tool.args or {}

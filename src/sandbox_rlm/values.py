@@ -25,7 +25,7 @@ _TEXT_LEAVES = (
 def simplify(value: Any) -> Any:
     if isinstance(value, _TEXT_LEAVES) or plain.is_a(value, "pydantic.networks", "_BaseUrl", "_BaseMultiHostUrl"):
         return pydantic_core.to_jsonable_python(value, fallback=str)
-    if plain.is_a(value, "numpy", "ndarray"):
+    if plain.is_a(value, "numpy", "ndarray"):  # even one with no dimensions
         return arrays.write(value)
     if plain.has_fields(value) and not plain.has_own_form(value) and not isinstance(value, Enum):
         return plain.fields(value, as_previewed=True)

@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from sandbox_rlm import SandboxInterpreter, values
@@ -35,6 +36,37 @@ def test_an_input_is_renewed_whatever_way_led_to_it(interpreters):
     box("def spoil(last=rows[1]): last[0] = 2.0", inputs)
     box("spoil()", inputs)
     assert repr(box("rows", inputs)) == "[[1], [2]]"
+
+
+@pytest.mark.parametrize(
+    ("value", "alias", "change", "total"),
+    [
+        ([[0] * 3 for _ in range(3)], "v[:] = [[0] * 3] * 3", "v[0][0] = 1", "sum(map(sum, v))"),
+        ({"a": ({"n": {}, "m": {}},)}, "d = v['a'][0]; d['n'] = d['m']", "v['a'][0]['m'][0] = 1", "str(v).count('1')"),
+        ([np.zeros(1), np.zeros(1)], "v[1] = v[0][:]", "v[0][0] = 1", "int(sum(v)[0])"),
+        (pd.DataFrame({"a": [[], []]}), "v['a'] = [[]] * 2", "v.a[0].append(1)", "len(v.a.sum())"),
+    ],
+    ids=["lists", "dicts", "arrays", "cells"],
+)
+def test_an_input_is_reset_when_its_parts_come_to_be_shared(interpreters, value, alias, change, total):
+    repl, inputs = interpreters(output_fields=ANSWER), {"v": value}
+    assert repl(total, inputs) == "0"
+    assert "`v` is an input, so it is reset" in repl(alias, inputs)
+    assert repl(f"{change}; {total}", inputs) == "1"
+
+
+def test_a_library_that_cannot_be_imported_is_refused_with_the_first_cause(interpreters):
+    setup = """
+import sys
+class NoCppLibrary:
+    def find_spec(name, path, target=None):
+        if name == 'numpy._core._multiarray_umath':
+            raise ImportError('libstdc++.so.6: cannot open shared object file')
+sys.meta_path.insert(0, NoCppLibrary)
+"""
+    for value in (np.arange(2), pd.DataFrame({"a": [1]})):
+        with terminal(r"numpy could not be imported: libstdc\+\+\.so\.6"):
+            run_rlm("data -> answer", SandboxInterpreter.factory(backend="local", setup=setup), "1", data=value)
 
 
 def test_a_change_by_another_thread_during_the_first_send_is_seen(interpreters, monkeypatch):

@@ -1,5 +1,6 @@
 """Values cross the same way as inputs, tool arguments, tool results and answers."""
 
+import collections
 import dataclasses
 import datetime as dt
 import enum
@@ -48,10 +49,10 @@ def test_values_arrive_as_themselves_by_every_route(make):
 @pytest.mark.once
 def test_host_objects_arrive_plain(make):
     person = Person(name="A", born=dt.date(2000, 1, 2), scores={1: 0.5}, site="https://example.com/")
-    value = [Team(person, Colour.RED), pd.Index(range(3)), np.int64(3), pd.Timestamp("2026-01-02"), pd.NA]
+    value = [Team(person, Colour.RED), np.int64(3), pd.Timestamp("2026-01-02"), pd.NA]
     value += [pathlib.PurePosixPath("/a/b"), ipaddress.ip_address("::1")]
     lead = {"name": "A", "born": dt.date(2000, 1, 2), "scores": {1: 0.5}, "site": "https://example.com/"}
-    plain = [{"lead": lead, "colour": "red"}, [0, 1, 2], 3, dt.datetime(2026, 1, 2), None, "/a/b", "::1"]
+    plain = [{"lead": lead, "colour": "red"}, 3, dt.datetime(2026, 1, 2), None, "/a/b", "::1"]
     box = make({"give": lambda: value})
     assert exactly(box("[value, give()]", {"value": value})) == exactly([plain, plain])
 
@@ -61,12 +62,33 @@ def test_guest_objects_arrive_plain(make):
     box = make(packages=["numpy"])
     code = """
 import collections, dataclasses, enum, numpy
-Pair = collections.namedtuple('Pair', 'a b')
 Level = enum.IntEnum('Level', 'LOW')
 Row = dataclasses.make_dataclass('Row', ['n'])
-SUBMIT([numpy.arange(2000), numpy.float32(0.5), Row(numpy.int64(3)), Pair(1, Level.LOW), collections.Counter('aa')])
+SUBMIT([numpy.float32(0.5), Row(numpy.int64(3)), (1, Level.LOW), collections.Counter('aa')])
 """
-    assert exactly(box(code).output["output"]) == exactly([list(range(2000)), 0.5, {"n": 3}, (1, 1), {"a": 2}])
+    assert exactly(box(code).output["output"]) == exactly([0.5, {"n": 3}, (1, 1), {"a": 2}])
+
+
+def test_arrays_and_indexes_behave_as_they_did(make):
+    def kinds(first: list[int], /, *more: "list[int]", raw=None, **named: list):
+        return [type(each).__name__ for each in (first, *more, raw, *named.values())]
+
+    box = make({"total": lambda a, b: a + b, "kinds": kinds})
+    inputs = {
+        "a": np.array([1, 2]),
+        "labels": pd.Index([1, 2], name="n"),
+        "grid": np.array([[1, 2], [3, 4]]).view(np.matrix),
+    }
+    assert exactly(box("total(a, a * 10)", inputs)) == exactly(np.array([11, 22]))
+    assert box("kinds(a, labels, raw=a, other=a)", inputs) == ["list", "list", "ndarray", "list"]
+    assert exactly(box("[labels * 2, grid * grid]", inputs)) == exactly([inputs["labels"] * 2, inputs["grid"] ** 2])
+
+
+def test_a_named_tuple_keeps_its_fields_by_every_route(make):
+    point = collections.namedtuple("Point", "x y")(1, 2)
+    box = make({"give": lambda: point, "y_of": lambda p: p.y})
+    assert box("p = give(); p.x, p[0], y_of(p), given.y", {"given": point}) == (1, 1, 2, 2)
+    assert box("SUBMIT(p._replace(x=5))").output["output"].x == 5
 
 
 @pytest.mark.once
@@ -81,7 +103,7 @@ def test_anything_else_is_refused_with_its_type_and_place(make):
     with terminal(r"xs\[0\].*list_iterator"):
         box("x = 2", {"xs": [numbers]})
     with terminal("table.*the column 'a'"):
-        box("x = 2", {"table": pd.DataFrame({"a": [1, "one"]})})
+        box("x = 2", {"table": pd.DataFrame({"a": [1, object()]})})
     assert box("x") == 1 and list(numbers) == [1, 2]
 
 

@@ -17,7 +17,7 @@ from dspy.utils.callback import BaseCallback
 from sandbox_rlm import SandboxInterpreter
 from tests.model_server import model_server
 from tests.samples import AMBIGUOUS_HOUR, UNCHANGED, exactly
-from tests.support import Scripted, eventually, needs_dspy_35, run_rlm, terminal
+from tests.support import Scripted, eventually, needs_dspy_35, run_python, run_rlm, terminal
 
 pytestmark = needs_dspy_35
 
@@ -163,8 +163,9 @@ def test_our_value_rules_hold_after_import_dspy(factory_with):
         tools=[measure, unknown, total],
         n=1,
     )
-    got = {"n": 3, "reading": {"on": dt.date(2026, 1, 2), "values": list(range(2000))}, 1: (2,)}
-    assert exactly(result.answer) == exactly({"n": 3, "all": list(range(2000)), "got": got})
+    got = {"n": 3, "reading": {"on": dt.date(2026, 1, 2), "values": np.arange(2000)}, 1: (2,)}
+    assert exactly(result.answer) == exactly({"n": 3, "all": np.arange(2000), "got": got})
+    assert result.answer["all"].tolist() == list(range(2000))
     assert exactly(received) == exactly([0.5])
     refusals = [step["output"] for step in result.trajectory[:3]]
     assert "['a'][0] cannot cross" in refusals[0] and "['rows'][0] cannot cross" in refusals[1]
@@ -181,6 +182,64 @@ def test_flex_tools_keep_our_value_rules(factory):
     flex.load_state({"module_src": source})
     with dspy.context(lm=Scripted()):
         assert exactly(flex(q="?").answer) == exactly({"n": 3})
+
+
+@pytest.mark.once
+def test_a_flex_output_gets_a_list_only_if_it_asks_for_one(factory):
+    flex = dspy.Flex("q: Any -> listed: list, raw: Any", interpreter_factory=factory)
+    source = "class Echo(dspy.Module):\n    def forward(self, q):\n        return dspy.Prediction(listed=q, raw=q)"
+    flex.load_state({"module_src": source})
+    with dspy.context(lm=Scripted()):
+        result = flex(q=np.arange(2))
+    assert exactly([result.listed, result.raw]) == exactly([[0, 1], np.arange(2)])
+
+
+@pytest.mark.once
+def test_a_model_is_shown_all_of_an_array(factory):
+    prompts = []
+    lm = Scripted(lambda prompt: prompts.append(prompt) or {"answer": "seen"}, inner=["SUBMIT(inner)"])
+    steps = [
+        "llm_query(['?', numbers]); llm_query_batched(numbers[:2].astype(str))",
+        "dspy.Predict('numbers -> answer')(numbers=numbers)",
+        "llm_query(['?', {'a': numbers}])",
+        "SUBMIT(dspy.RLM('inner -> answer')(inner=numbers).answer)",
+    ]
+    result = run_rlm("numbers -> answer", factory, *steps, lm=lm, numbers=np.arange(2000))
+    assert ["999, 1000, 1001" in prompt for prompt in prompts] == [True, False, False, True, True]
+    assert result.answer == str(list(range(2000)))
+
+
+@pytest.mark.parametrize(
+    ("step", "printed"),
+    [
+        ("llm_query(['?', dspy.Image(URL)])", "ImagePart"),
+        ("import dspy\nllm_query(['?', dspy.Image(URL)])", "ImagePart"),
+        ("llm_query_batched([['?', dspy.Audio(data='AAAA', audio_format='wav')]])", "AudioPart"),
+        ("dspy.Predict('photo: dspy.Image -> answer')(photo=dspy.Image(URL))", "ImagePart"),
+        ("look(dspy.Image(URL))", "Image"),
+        ("import dspy\nlook(dspy.File(file_data=URL))", "File"),
+    ],
+)
+def test_dspys_types_arrive_on_a_host_that_has_never_used_them(step, printed):
+    script = """
+        import sys, dspy
+        from sandbox_rlm import SandboxInterpreter
+        from tests.support import Scripted, run_python, run_rlm
+
+        class Watching(Scripted):
+            def __call__(self, prompt=None, **options):
+                for message in getattr(prompt, "messages", ()):
+                    print(*(type(part).__name__ for part in message.parts))
+                return super().__call__(prompt, **options)
+
+        def look(thing):
+            print(type(thing).__name__)
+
+        factory, lm = SandboxInterpreter.factory(backend="local"), Watching()
+        url = "data:image/png;base64,AAAA"
+        run_rlm("URL -> answer", factory, sys.argv[1], "SUBMIT('')", tools=[look], lm=lm, URL=url)
+    """
+    assert printed in run_python(script, step).split()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Tables and arrays in whole RLM calls."""
 
-from typing import Any
+import collections
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
 
 import dspy
 import numpy as np
@@ -8,8 +11,10 @@ import pandas as pd
 import pydantic
 import pytest
 
-from sandbox_rlm import DataFrame, SandboxInterpreter
-from tests.support import Scripted, needs_dspy_35, run_python, run_rlm
+from sandbox_rlm import DataFrame, File, SandboxInterpreter
+from tests.frames import assert_same
+from tests.samples import exactly
+from tests.support import Scripted, needs_dspy_35, run_python, run_rlm, terminal
 
 LOCAL = SandboxInterpreter.factory(backend="local")
 SALES = pd.DataFrame(
@@ -62,6 +67,70 @@ def test_tables_go_in_through_tools_and_out(prelude):
     assert all("must be a string" in text for text in outputs[2:4]) and "must be a list" in outputs[4]
     prompt = str(lm.history[0]["messages"])
     assert all(text in prompt for text in ("10,000 rows", "category", "5,000 missing", "with shape (2,)"))
+
+
+class Fitted(dspy.Signature):
+    sales: DataFrame = dspy.InputField()
+    described: DataFrame = dspy.OutputField()
+    listed: list = dspy.OutputField()
+    raw: dict[int, Any] = dspy.OutputField()
+    text: str = dspy.OutputField()
+
+
+@pytest.mark.parametrize("prelude", ["", pytest.param("import dspy", marks=needs_dspy_35)])
+def test_arrays_indexes_and_named_tuples_keep_their_ways_unless_a_list_is_asked_for(prelude):
+    def total(a, b):
+        return a + b
+
+    def twice(numbers: list[int], scale=1):
+        return numbers * 2
+
+    def where():
+        return collections.namedtuple("Point", "x y")(np.arange(2), 2)
+
+    by_schema = dspy.Tool(lambda items: type(items).__name__, name="by_schema", args={"items": {"type": "array"}})
+    steps = [
+        f"{prelude}\nimport numpy as np, pandas as pd\na = np.array([1, 2])",
+        "print(total(a, a * 10), total(pd.Index(a), 1).max(), twice(a), by_schema(a), where().x * 2, where()[1])",
+        "SUBMIT(sales.reset_index().describe(), a, {1: a, 2: where()}, np.arange(2000))",
+    ]
+    result = run_rlm(Fitted, LOCAL, *steps, tools=[total, twice, where, by_schema], sales=SALES)
+    assert result.trajectory[1]["output"] == "[11 22] 3 [1, 2, 1, 2] list [0 2] 2"
+    assert_same(result.described, SALES.reset_index().describe())
+    assert exactly([result.listed, result.raw[1], result.raw[2].y]) == exactly([[1, 2], np.array([1, 2]), 2])
+    assert result.text == str(list(range(2000)))
+
+
+@dataclasses.dataclass
+class Case:
+    title: str
+    scan: File
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "why"),
+    [
+        (list[File], ["a.csv"], r"data\[0\] is only a path.*File\(path\)"),
+        (list[File], "a.csv", "data is only a path"),
+        (dict[str, File | None], {"a": None, "b": Path("b.csv")}, r"data\['b'\] is only a path"),
+        (Case, Case("a title", "a.pdf"), r"data\['scan'\] is only a path"),
+        (File, dspy.File(file_data="data:text/plain;base64,AAAA"), r"data is a dspy\.File.*File\(path\)"),
+        (DataFrame, "sales.csv", "data is only a path.*Pass a DataFrame"),
+        (list[DataFrame], [SALES, Path("sales.csv")], r"data\[1\] is only a path.*Pass a DataFrame"),
+    ],
+)
+def test_a_name_in_place_of_a_file_or_table_is_refused(annotation, value, why):
+    lm = Scripted()
+    signature = dspy.Signature({"data": (annotation, dspy.InputField()), "answer": (str, dspy.OutputField())})
+    with terminal(why):
+        run_rlm(signature, LOCAL, "SUBMIT('ran')", lm=lm, data=value)
+    assert not lm.history
+
+
+def test_text_is_taken_where_the_field_has_a_place_for_it():
+    annotation = tuple[str, File | str, File | Literal["none"], DataFrame]
+    signature = dspy.Signature({"data": (annotation, dspy.InputField()), "answer": (str, dspy.OutputField())})
+    assert run_rlm(signature, LOCAL, "SUBMIT(data[1])", data=("a", "b", "none", [{"c": "d"}])).answer == "b"
 
 
 def test_a_frame_does_not_become_its_column_names_inside_a_model():

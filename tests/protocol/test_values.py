@@ -4,9 +4,12 @@ import datetime as dt
 import enum
 import io
 import json
-from typing import Annotated
+import pickle
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 import pydantic
 import pytest
@@ -15,7 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox_rlm import values as host_values
-from sandbox_rlm.protocol import batches
+from sandbox_rlm.field_types import with_lists_where_asked
+from sandbox_rlm.protocol import batches, libraries
 from sandbox_rlm.protocol.lines import ProtocolError
 from sandbox_rlm.protocol.refusal import TooDeep, TooLarge, Unsendable
 from sandbox_rlm.protocol.values import TAG, dumps, loads
@@ -154,19 +158,87 @@ NOON = dt.datetime(2026, 1, 2, 12)
             [np.float64(1), np.bool_(True), np.str_("a"), np.uint64(2**63), np.longdouble(0.5)],
             [1.0, True, "a", 2**63, 0.5],
         ),
+        ([pd.Timestamp(NOON), pd.Timedelta("1s"), pd.NaT, pd.NA], [NOON, dt.timedelta(seconds=1), None, None]),
+        ({np.int64(1): 2}, {1: 2}),
+    ],
+)
+def test_richer_values_become_plain_ones(value, plain):
+    assert exactly(crossed(value)) == exactly(plain)
+    assert exactly(loads(host_values.dumps(value, "x"))) == exactly(plain)
+
+
+@pytest.mark.parametrize(
+    ("array", "plain"),
+    [
         (np.array([[1, 2], [3, 4]]), [[1, 2], [3, 4]]),
         (np.array([NOON, "NaT"], "datetime64[ns]"), [NOON, None]),
         (np.array([1000], "timedelta64[ns]"), [dt.timedelta(microseconds=1)]),
         (np.array([(1, NOON)], [("n", "i4"), ("at", "datetime64[ns]")]), [(1, NOON)]),
         (np.ma.array([1, 2], mask=[0, 1]), [1, None]),
-        ([pd.Timestamp(NOON), pd.Timedelta("1s"), pd.NaT, pd.NA], [NOON, dt.timedelta(seconds=1), None, None]),
-        ([pd.Index(["a"]), pd.array([1, None]), {np.int64(1): 2}], [["a"], [1, None], {1: 2}]),
+        (pd.Index(["a"]), ["a"]),
+        (pd.array([1, None]), [1, None]),
     ],
 )
-def test_richer_values_become_plain_ones(value, plain):
-    assert exactly(crossed(value)) == exactly(plain)
-    if not isinstance(value, np.ndarray):  # from the host, an array stays one
-        assert exactly(loads(host_values.dumps(value, "x"))) == exactly(plain)
+def test_an_array_becomes_a_list_of_plain_values_for_a_list_or_a_host_without_its_library(array, plain, capsys):
+    assert exactly(with_lists_where_asked(crossed(array), list)) == exactly(plain)
+    libraries.receiver.begin_step(["numpy", "pandas"])
+    try:
+        assert exactly(crossed([array, array])) == exactly([plain, plain])
+    finally:
+        libraries.receiver.begin_step([])
+    assert capsys.readouterr().err.count("reaches it as a list") == 1
+
+
+class Fit(pydantic.BaseModel):
+    weights: list[int] = pydantic.Field(alias="w")
+    raw: Any
+
+
+@dataclasses.dataclass
+class Split:
+    weights: "list[int]"
+    raw: npt.NDArray[np.int64]
+
+
+class Pair(NamedTuple):
+    weights: list
+    raw: Any
+
+
+ARRAY, LIST = np.arange(2), [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "given", "fitted"),
+    [
+        *((kind, ARRAY, ARRAY) for kind in (Any, object, float, np.ndarray, npt.ArrayLike, list[int] | np.ndarray)),
+        *((kind, ARRAY, LIST) for kind in (str, list, Sequence[int], list[int] | None, Annotated[set[int], 1])),
+        (pydantic.RootModel[list[int]], ARRAY, LIST),
+        (str, {"a": (ARRAY,)}, {"a": (LIST,)}),
+        (list, [ARRAY], [ARRAY]),
+        (list[np.ndarray], np.array([LIST]), [ARRAY]),
+        (dict[str, Any], {"a": ARRAY}, {"a": ARRAY}),
+        (dict[str, list[list[int]]], {"a": [ARRAY]}, {"a": [LIST]}),
+        (tuple[list, Any], (ARRAY, ARRAY), (LIST, ARRAY)),
+        (Pair, Pair(ARRAY, ARRAY), Pair(LIST, ARRAY)),
+        (list[Fit], [{"w": ARRAY, "raw": ARRAY}], [{"w": LIST, "raw": ARRAY}]),
+        (Split, {"weights": ARRAY, "raw": ARRAY}, {"weights": LIST, "raw": ARRAY}),
+    ],
+)
+def test_an_array_becomes_a_list_only_where_one_is_asked_for(annotation, given, fitted):
+    assert exactly(with_lists_where_asked(given, annotation)) == exactly(fitted)
+
+
+def test_a_named_tuple_keeps_its_fields():
+    row = next(pd.DataFrame({"unit price": [2], "count": [3]}).itertuples())
+    back = crossed(row)
+    assert (repr(back), back, back._1, back.count, back._asdict()) == (repr(row), row, 2, 3, row._asdict())
+    assert back._replace(count=4) == type(back)(0, 2, count=4) == (0, 2, 4)
+    assert repr(pickle.loads(pickle.dumps(back))) == repr(crossed(back)) == repr(row)
+    assert crossed({Pair(1, 2): 3}) == {(1, 2): 3}
+    for fields, items in [(["__class__"], [1]), (["a b"], [1]), (["a"], [1, 2])]:
+        with pytest.raises(ProtocolError):
+            loads(json.dumps({TAG: "namedtuple", "of": ["P", fields, items]}))
 
 
 class Order(pydantic.BaseModel, serialize_by_alias=True):
@@ -202,6 +274,7 @@ def test_a_model_from_the_host_has_what_the_prompt_previews():
         (pd.Timestamp(1), "nanoseconds"),
         (np.datetime64(1, "ns"), "datetime64"),
         (np.timedelta64(1, "M"), "timedelta64"),
+        (np.char.array(["a"]), "chararray"),
         ({Key(1): 1}, "hashable"),
         ({Plain.ONE, 1}, "distinct"),
     ],

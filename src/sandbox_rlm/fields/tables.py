@@ -123,7 +123,7 @@ def _tables_in(value: Any) -> Iterator[Any]:
     pending = [value]
     while pending:
         node = pending.pop()
-        if type(node) in (list, tuple):
+        if isinstance(node, (list, tuple)):
             pending += node
         elif type(node) is dict:  # after `import dspy`, a table is still in DSPy's wrapping
             pending += [values.loads(node["json"])] if foreign.is_ours(node) else node.values()

@@ -6,8 +6,8 @@ import sys
 import typing
 from typing import TYPE_CHECKING, Any
 
+from ..protocol import plain
 from ..protocol.foreign import Rules
-from ..protocol.plain import simplify
 from ..protocol.values import Simplify
 from . import origin
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # the host imports this module too, and Windows lacks what th
     from .stubs import Stubs
 
 BRIDGE = "dspy.primitives.sandbox_guest"
+TYPES = "dspy.adapters.types"
 PREDICT = "dspy.predict.predict"
 RLM = "dspy.predict.rlm"
 
@@ -88,10 +89,22 @@ def _has_file(value: Any) -> bool:
 def keep_value_rules(bridge: Any, stubs: "Stubs") -> None:
     """Once imported, DSPy encodes values before we see them, and turns those it does not know into strings."""
     encode, decode = bridge.Wire.encode, bridge.Wire.decode
-    rules = value_rules(bridge, simplify)
+    rules = value_rules(bridge, plain.simplify)
     bridge.Wire.encode = lambda wire, value: rules.encode(functools.partial(encode, wire), value)
     bridge.Wire.decode = lambda wire, data: rules.decode(functools.partial(decode, wire), data)
     _make_tools_like_stubs(bridge.HostTool, stubs)
+    plain.writers.append(_write_dspy_value)
+
+
+def _write_dspy_value(value: Any) -> plain.Tagged | None:
+    """For a call that DSPy's encoder never sees.
+
+    In `llm_query([dspy.Image(page)])`, Python has looked `llm_query` up before `dspy` is imported and replaces it.
+    """
+    kind = type(value)
+    if not (kind.__module__.startswith(f"{TYPES}.") and hasattr(kind, "model_fields")):
+        return None
+    return plain.Tagged("dspy", [kind.__name__, {name: getattr(value, name) for name in kind.model_fields}])
 
 
 def value_rules(bridge: Any, simplify: Simplify) -> Rules:

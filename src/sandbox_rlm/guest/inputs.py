@@ -1,8 +1,9 @@
 """Gives every step its inputs as the host sent them, while holding only one copy of each.
 
 Theory of operation. The original of a large input stays on disk. After each step a fingerprint shows whether the live
-value was changed, and only then is it let go and read again. If there is no room for that, the step runs without the
-input, so that it can free some memory. It never runs with a changed one.
+value was changed, and only then is it let go and read again. To put an equal object in a part's place is a change too,
+since that object may be shared. If there is no room to read it again, the step runs without the input, so that it can
+free some memory. It never runs with a changed one.
 """
 
 import contextlib
@@ -29,6 +30,7 @@ class _Input:
         self.version, self.source = version, source
         self.value: Any = _ABSENT
         self._mark: fingerprint.Fingerprint | None = None
+        self._identities = 0
         self._is_ascii = True
 
     def read(self, inbox: Inbox, gauge: Gauge) -> None:
@@ -38,6 +40,7 @@ class _Input:
         self._is_ascii = reader.is_ascii
         if type(value) not in _UNCHANGEABLE:
             self._mark = fingerprint.take(value, _simplify, float("inf"), not self._is_ascii)
+            self._identities = fingerprint.of_identities(value)
         self.value = value
 
     def drop_if_changed(self) -> bool:
@@ -46,7 +49,8 @@ class _Input:
             return False
         value, self.value = self.value, _ABSENT
         with contextlib.suppress(MemoryError):
-            if self._mark and fingerprint.take(value, _simplify, self._mark.length, not self._is_ascii) == self._mark:
+            mark = self._mark and fingerprint.take(value, _simplify, self._mark.length, not self._is_ascii)
+            if mark and mark == self._mark and fingerprint.of_identities(value) == self._identities:
                 self.value = value
             return self._mark is not None and self.value is _ABSENT
         return False
@@ -131,6 +135,6 @@ def _simplify(value: Any) -> Any:
         return arrays.write(value)
     if plain.is_a(value, "pathlib", "PurePath"):
         return str(value)
-    if plain.is_table(value) or plain.has_own_form(value):
-        return plain.simplify(value)
+    if tagged := plain.as_itself(value):
+        return tagged
     raise TypeError(type(value))

@@ -1,38 +1,60 @@
-"""A numpy array as its type, its shape and its memory."""
+"""A numpy array as its class, its type, its shape and its memory."""
 
+import math
 from _pickle import PickleBuffer
 from typing import Any
 
-from . import libraries
+from . import libraries, objects
 from .limits import MAX_INPUTS
 from .plain import Tagged, is_a
-from .refusal import TooLarge
+from .refusal import TooLarge, Unsendable
+
+_MOST_EMPTY_ROWS = 2**20  # they take no room in an array, but do as lists
 
 
 def write(array: Any) -> Tagged:
     if array.nbytes > MAX_INPUTS:  # before a view is copied
         raise TooLarge(MAX_INPUTS)
     numpy = libraries.load("numpy")
-    form: dict[str, Any] = {"shape": list(array.shape), "mask": None}
     if is_a(array, "numpy.ma", "MaskedArray"):
-        form["mask"] = write(numpy.ma.getmaskarray(array))
-    flat = numpy.asarray(array).ravel()
-    if array.dtype.hasobject:
-        return Tagged("ndarray", form | {"items": flat.tolist()})
-    dtype = numpy.lib.format.dtype_to_descr(array.dtype)
-    return Tagged("ndarray", form | {"dtype": dtype, "memory": PickleBuffer(flat.view("u1"))})
+        parts = [array.data, numpy.ma.getmaskarray(array), array._fill_value]  # `fill_value` would set a default
+        return Tagged(
+            "ndarray", ["masked", *(None if part is None else write(numpy.asanyarray(part)) for part in parts)]
+        )
+    if type(array) in (numpy.matrix, numpy.recarray):
+        return Tagged("ndarray", [type(array).__name__, write(numpy.asarray(array))])
+    if type(array) not in (numpy.ndarray, numpy.memmap):
+        advice = "Convert it first, with numpy.asarray(...)."
+        raise Unsendable(array, f"a plain array would not behave as this {type(array).__name__} does. {advice}")
+    flat, shape = numpy.asarray(array).ravel(), list(array.shape)
+    if not array.dtype.hasobject:
+        dtype = numpy.lib.format.dtype_to_descr(array.dtype)
+        return Tagged("ndarray", ["memory", shape, dtype, PickleBuffer(flat.view("u1"))])
+    if names := array.dtype.names:
+        return Tagged("ndarray", ["fields", shape, list(names), [write(flat[name]) for name in names]])
+    return Tagged("ndarray", ["objects", shape, objects.write(flat.tolist())])
 
 
-def read(form: dict[str, Any]) -> Any:
+def read(form: list[Any]) -> Any:
     numpy = libraries.load("numpy")
-    if "items" in form:
-        flat = of_objects(form["items"])
-    else:  # numpy refuses to read pointers from a buffer
-        flat = numpy.frombuffer(form["memory"], numpy.lib.format.descr_to_dtype(form["dtype"]))
-    array = flat.reshape(form["shape"])
-    return array if form["mask"] is None else numpy.ma.array(array, mask=form["mask"])
-
-
-def of_objects(items: list[Any]) -> Any:
-    """One dimension, even if the items are lists."""
-    return libraries.load("numpy").fromiter(items, object, len(items))
+    match form:
+        case ["masked", numpy.ndarray() as data, numpy.ndarray() as mask, fill_value]:
+            return numpy.ma.array(data, mask=mask, fill_value=fill_value)
+        case ["matrix" | "recarray" as name, numpy.ndarray() as data]:
+            return data.view(getattr(numpy, name))
+        case ["memory", shape, dtype, bytearray() as memory]:  # numpy refuses to read pointers from a buffer
+            flat = numpy.frombuffer(memory, numpy.lib.format.descr_to_dtype(dtype))
+        case ["fields", shape, names, fields] if len({len(field) for field in fields}) == 1:
+            layout = [(name, field.dtype, field.shape[1:]) for name, field in zip(names, fields, strict=True)]
+            flat = numpy.empty(len(fields[0]), layout)
+            for name, field in zip(names, fields, strict=True):
+                flat[name] = field
+        case ["objects", shape, cells]:
+            items = objects.read(cells)
+            flat = numpy.fromiter(items, object, len(items))  # one dimension, even if the items are lists
+        case _:
+            raise ValueError("an array is malformed")
+    array = flat.reshape(shape)
+    if not array.size and math.prod(filter(None, array.shape)) > _MOST_EMPTY_ROWS:
+        raise ValueError(f"an empty array has the shape {array.shape}")
+    return array

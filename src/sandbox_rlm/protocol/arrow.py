@@ -1,71 +1,176 @@
-"""An Arrow array as its type, its length and its buffers.
+"""An Arrow array as its type, its length, its own buffers and its children.
 
-Arrow's own file format can hold compressed data, arrays of any length that take no room, and extension types that run
-code as they are read. This form has no way to say any of those, so an array is never larger than its message.
+Theory of operation. Arrow's own file format can hold compressed data, arrays of any length that take no room, and
+extension types that run code as they are read. This form has no way to say any of those.
+
+A type is written as the name of the pyarrow function that makes it, and that function's plain arguments. The reader
+takes the rest of the type from the children, which it has already read and checked, so the two cannot disagree. Every
+array takes at least a bit for each item, with padding if need be, so none is much longer than its message.
 """
 
+import importlib
 import re
 from _pickle import PickleBuffer
 from typing import Any
 
 from . import libraries
+from .limits import MAX_INPUTS
+from .refusal import TooLarge
 
 # An offset or a name in the zone database. pandas would open any file that follows "dateutil/".
 _ZONE = re.compile(r"[+-]\d\d:\d\d|(?!dateutil)[A-Za-z][\w+-]*(/[\w+-]+)*")
-_LISTS = {"ListType": "list_", "LargeListType": "large_list"}
-_DECIMALS = {"Decimal128Type": "decimal128", "Decimal256Type": "decimal256"}
+# A view's buffers hold all of the array that it is a slice of, so a view crosses as a copy with this type.
+_VIEWS = {"string_view": "large_string", "binary_view": "large_binary"}
+# For each class of type that has parameters: the function that makes one, and the attributes that are its arguments.
+_MAKERS = {
+    "TimestampType": ("timestamp", "unit", "tz"),
+    "FixedSizeBinaryType": ("binary", "byte_width"),
+    **{f"Decimal{bits}Type": (f"decimal{bits}", "precision", "scale") for bits in (32, 64, 128, 256)},
+    "ListType": ("list_",),
+    "FixedSizeListType": ("list_", "list_size"),
+    "LargeListType": ("large_list",),
+    "ListViewType": ("list_view",),
+    "LargeListViewType": ("large_list_view",),
+    "StructType": ("struct",),
+    "MapType": ("map_", "keys_sorted"),
+    "SparseUnionType": ("sparse_union", "type_codes"),
+    "DenseUnionType": ("dense_union", "type_codes"),
+    "DictionaryType": ("dictionary", "ordered"),
+    "RunEndEncodedType": ("run_end_encoded",),
+    # The extension types that Arrow defines, and the two that pandas writes to Parquet.
+    "UuidType": ("uuid",),
+    "Bool8Type": ("bool8",),
+    "JsonType": ("json_",),
+    "OpaqueType": ("opaque", "type_name", "vendor_name"),
+    "FixedShapeTensorType": ("fixed_shape_tensor", "shape", "dim_names", "permutation"),
+    "ArrowPeriodType": ("period", "freq"),
+    "ArrowIntervalType": ("interval", "closed"),
+}
 
 
 def write(array: Any) -> dict[str, Any]:
-    """Raises `ValueError` for a type that has no form here."""
+    """`array` may be chunked. Raises `ValueError` for an extension type of some other library's."""
     pa = libraries.load("pyarrow")
-    # This copies, so the buffers hold nothing of a larger array that this one is a slice of.
-    array = pa.concat_arrays((array.chunks or [pa.array([], array.type)]) if hasattr(array, "chunks") else [array])
-    kind, name = array.type, type(array.type).__name__
-    buffers, children = array.buffers()[: kind.num_buffers], []
-    described: list[Any] = [str(kind)]
-    if pa.types.is_null(kind):
-        buffers = [bytes(len(array))]
-    elif name in _LISTS:
-        described, children = [_LISTS[name]], [array.values]
-    elif name in _DECIMALS:
-        described = [_DECIMALS[name], kind.precision, kind.scale]
-    elif pa.types.is_struct(kind):
-        described, children = ["struct", *(field.name for field in kind)], array.flatten()
-    elif pa.types.is_timestamp(kind):
-        described = ["timestamp", kind.unit, kind.tz]
-    if not _type(pa, described, children).equals(kind):
-        raise ValueError(f"its type is {kind}")
-    return {
-        "type": described,
-        "length": len(array),
-        "buffers": [None if buffer is None else PickleBuffer(memoryview(buffer).toreadonly()) for buffer in buffers],
-        "children": [write(child) for child in children],
-    }
+    kind = array.type
+    chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+    maker, *attributes = _MAKERS.get(type(kind).__name__, [str(kind)])
+    form = {"type": [maker, *(getattr(kind, name) for name in attributes)], "length": len(array)}
+    buffers, fields = [], []
+    if isinstance(kind, pa.BaseExtensionType):
+        if type(kind).__name__ not in _MAKERS:
+            raise ValueError(f"its type is {kind}")
+        children = [pa.chunked_array([chunk.storage for chunk in chunks], kind.storage_type)]
+    elif maker in _VIEWS:
+        children = [array.cast(_VIEWS[maker])]
+    else:
+        # This copies, so the buffers hold nothing of a larger array that this one is a slice of.
+        array = pa.concat_arrays(chunks or [pa.nulls(0, kind)])
+        children = _children(pa, array)
+        if not pa.types.is_dictionary(kind):
+            buffers = array.buffers()[: kind.num_buffers]
+            fields = [[field.name, field.nullable] for field in map(kind.field, range(kind.num_fields))]
+    if maker == "timestamp":
+        _check_zone(kind.tz)
+    form["fields"], form["children"] = fields, [write(child) for child in children]
+    form["buffers"] = [None if each is None else PickleBuffer(memoryview(each).toreadonly()) for each in buffers]
+    if (shortfall := (len(array) + 7) // 8 - _size(form)) > MAX_INPUTS:
+        raise TooLarge(MAX_INPUTS)
+    return form | {"padding": bytes(shortfall)} if shortfall > 0 else form
+
+
+def _children(pa: Any, array: Any) -> list[Any]:
+    if pa.types.is_dictionary(array.type):
+        return [array.indices, array.dictionary]
+    if pa.types.is_run_end_encoded(array.type):
+        return [array.run_ends, array.values]
+    if pa.types.is_struct(array.type) or pa.types.is_union(array.type):
+        return [array.field(position) for position in range(array.type.num_fields)]
+    return [array.values] if array.type.num_fields else []
+
+
+def _size(form: dict[str, Any]) -> int:
+    own = sum(memoryview(each).nbytes for each in (*form["buffers"], form.get("padding")) if each is not None)
+    return own + sum(map(_size, form["children"]))
 
 
 def read(form: dict[str, Any]) -> Any:
+    """The form may be forged. Arrow ends the process on some malformed arrays, so it never sees those."""
     pa = libraries.load("pyarrow")
-    children = [read(child) for child in form["children"]]
-    kind = _type(pa, form["type"], children)
+    length, children = form["length"], [read(child) for child in form["children"]]
+    if not 0 <= length <= 8 * _size(form):
+        raise ValueError("an array is longer than its data")
+    fields = [
+        pa.field(name, child.type, nullable) for (name, nullable), child in zip(form["fields"], children, strict=False)
+    ]
     buffers = [None if buffer is None else pa.py_buffer(buffer) for buffer in form["buffers"]]
-    if pa.types.is_null(kind):
-        return pa.nulls(len(form["buffers"][0]))
-    array = pa.Array.from_buffers(kind, form["length"], buffers, children=children or None)
+    match form["type"], children:
+        case ["null"], []:
+            array = pa.nulls(length)
+        case [str(name)], [copy] if _VIEWS.get(name) == str(copy.type):
+            array = copy.cast(getattr(pa, name)())
+        case ["dictionary", bool(ordered)], [indices, values]:
+            array = pa.DictionaryArray.from_arrays(indices, values, ordered=ordered)
+        case ["run_end_encoded"], [ends, values]:
+            array = pa.RunEndEncodedArray.from_arrays(ends, values)
+        case described, [storage] if not fields:
+            array = pa.ExtensionArray.from_storage(_extension_type(pa, described, storage.type), storage)
+        case described, _:
+            kind = _type(pa, described, fields)
+            if pa.types.is_map(kind) and (children[0].null_count or children[0].field(0).null_count):
+                raise ValueError("a map has a missing key")
+            if pa.types.is_union(kind):
+                buffers[0] = None  # a union has no missing values of its own
+            array = pa.Array.from_buffers(kind, length, buffers, children=children or None)
     array.validate(full=True)
+    if len(array) != length:
+        raise ValueError("an array's length is wrong")
     return array
 
 
-def _type(pa: Any, described: list[Any], children: list[Any]) -> Any:
-    name, *details = described
-    if name in _LISTS.values():
-        return getattr(pa, name)(children[0].type)
-    if name in _DECIMALS.values():
-        return getattr(pa, name)(*details)
-    if name == "struct" and children:
-        return pa.struct([(field, child.type) for field, child in zip(details, children, strict=True)])
-    if name == "timestamp" and (details[1] is None or _ZONE.fullmatch(details[1])):
-        return pa.timestamp(*details)
-    if not re.fullmatch(r"\w+(\[\w+\])?", name) or details or name.endswith("_view"):
-        raise ValueError(f"its type is {name:.80}")
-    return pa.type_for_alias(name)
+def _type(pa: Any, described: list[Any], fields: list[Any]) -> Any:
+    match described, fields:
+        case ["struct"], _:
+            return pa.struct(fields)
+        case ["sparse_union" | "dense_union" as maker, list(codes)], _ if all(0 <= code < 128 for code in codes):
+            return getattr(pa, maker)(fields, codes)
+        case ["list_" | "large_list" | "list_view" | "large_list_view" as maker, *size], [item]:
+            return getattr(pa, maker)(item, *size)
+        case ["map_", bool(keys_sorted)], [entries] if pa.types.is_struct(entries.type):
+            key, item = entries.type
+            return pa.map_(key, item, keys_sorted)
+        case ["timestamp", unit, zone], []:
+            _check_zone(zone)
+            return pa.timestamp(unit, zone)
+        case ["binary", int(width)], [] if width >= 0:
+            return pa.binary(width)
+        case ["decimal32" | "decimal64" | "decimal128" | "decimal256" as maker, precision, scale], []:
+            return getattr(pa, maker)(precision, scale)
+        case ["month_day_nano_interval"], []:  # older versions have no alias for it
+            return pa.month_day_nano_interval()
+        case [str(alias)], [] if alias not in _VIEWS:
+            return pa.type_for_alias(alias)
+    raise ValueError(f"there is no type {described!r:.80}")
+
+
+def _extension_type(pa: Any, described: list[Any], storage: Any) -> Any:
+    match described:
+        case ["uuid" | "bool8" as maker]:
+            return getattr(pa, maker)()
+        case ["json_"]:
+            return pa.json_(storage)
+        case ["opaque", str(name), str(vendor)]:
+            return pa.opaque(storage, name, vendor)
+        case ["fixed_shape_tensor", shape, names, permutation]:
+            return pa.fixed_shape_tensor(storage.value_type, shape, names, permutation)
+        case ["period" | "interval" as name, str(detail)]:
+            libraries.load("pandas")
+            types = importlib.import_module("pandas.core.arrays.arrow.extension_types")
+            return (
+                types.ArrowPeriodType(detail) if name == "period" else types.ArrowIntervalType(storage[0].type, detail)
+            )
+    raise ValueError(f"there is no type {described!r:.80}")
+
+
+def _check_zone(zone: str | None) -> None:
+    if zone is not None and not _ZONE.fullmatch(zone):
+        raise ValueError(f"its time zone, {zone:.80}, is neither an offset nor a name such as Europe/Berlin")

@@ -12,24 +12,19 @@ from .refusal import TooLarge
 _NULLABLE = re.compile(r"U?Int(8|16|32|64)|Float(32|64)|boolean")
 
 
-def write(values: Any, may_mix: bool = False) -> Tagged:
-    """`values` is a Series or an index. Labels may be of mixed types, as they are after a pivot."""
+def write(values: Any) -> Tagged:
+    """`values` is a Series or an index."""
     pd, pa = libraries.load("pandas"), libraries.load("pyarrow")
     dtype, array = values.dtype, values.array
     form: list[Any]
     if array.nbytes > MAX_INPUTS:
         raise TooLarge(MAX_INPUTS)
     if isinstance(dtype, libraries.load("numpy").dtype):
-        if dtype.kind == "O":
-            if not may_mix:
-                _refuse_if_mixed(values.to_numpy())
-            form = ["objects", objects.write(values.to_numpy().tolist())]
-        elif dtype.kind in "biufmM":
-            form = ["numpy", arrow.write(pa.array(values.to_numpy()))]
-        else:
-            raise ValueError(f"its type is {dtype}")
+        form = ["numpy", arrays.write(values.to_numpy())]
+    elif isinstance(dtype, pd.SparseDtype):
+        form = ["sparse", arrays.write(array.to_dense()), objects.write([dtype.fill_value]), array.kind]
     elif isinstance(dtype, pd.CategoricalDtype):
-        form = ["categorical", write(pd.Series(array.codes)), write(array.categories, True), bool(array.ordered)]
+        form = ["categorical", write(pd.Series(array.codes)), write(array.categories), bool(array.ordered)]
     elif isinstance(dtype, pd.IntervalDtype):
         form = ["intervals", write(array.left), write(array.right), array.closed]
     elif isinstance(dtype, pd.PeriodDtype):
@@ -51,10 +46,12 @@ def read(form: list[Any]) -> Any:
     """A Series with the default index. The form may be forged, so nothing in it is passed on unchecked."""
     pd = libraries.load("pandas")
     match form:
-        case ["objects", cells]:
-            values = arrays.of_objects(objects.read(cells))
-        case ["numpy", data] if not data["children"]:
-            values = arrow.read(data).to_numpy(zero_copy_only=False).copy()
+        case ["numpy", values] if type(values) is libraries.load("numpy").ndarray:
+            pass
+        case ["sparse", dense, fill_value, str(kind)]:
+            values = pd.arrays.SparseArray(
+                dense, dtype=pd.SparseDtype(dense.dtype, *objects.read(fill_value)), kind=kind
+            )
         case ["categorical", pd.Series() as codes, pd.Series() as categories, bool(ordered)]:
             values = pd.Categorical.from_codes(codes.to_numpy(copy=True), as_index(categories), ordered)
         case ["intervals", pd.Series() as left, pd.Series() as right, str(closed)]:
@@ -78,11 +75,6 @@ def read(form: list[Any]) -> Any:
 
 def as_index(column: Any, name: Any = None) -> Any:
     return libraries.load("pandas").Index(column.array, dtype=column.dtype, name=name, tupleize_cols=False)
-
-
-def _refuse_if_mixed(cells: Any) -> None:
-    if len(kinds := set(map(type, cells[~libraries.load("pandas").isna(cells)]))) > 1:
-        raise ValueError(f"it mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
 
 
 def _strings(pd: Any, array: Any, storage: str, uses_na: bool) -> Any:

@@ -4,12 +4,16 @@ Pickling is the fastest walk that tells 1 from 1.0 and True. The pickle is only 
 """
 
 import _pickle  # the `pickle` module would add a few milliseconds to every start
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 from .leaves import LEAVES
-from .plain import Tagged
+from .plain import Tagged, is_a, is_table
 from .refusal import TooLarge
+
+_UNCHANGEABLE = frozenset({*LEAVES, float, bool, type(None)}) - {bytearray}
+_AT_ONCE = 4096
 
 
 class Fingerprint(NamedTuple):
@@ -33,6 +37,38 @@ def take(value: Any, simplify: Callable[[Any], Any], longest: float, spare_text:
     except Exception:
         return None
     return Fingerprint(digest.length, digest.hash.digest())
+
+
+def of_identities(value: Any) -> int:
+    """A number that changes if a changeable part of `value` is replaced, even by an equal one.
+
+    `value` must have a fingerprint, which shows that the walk will end. It takes many parts at a time, so that the
+    work on each is done in C.
+    """
+    digest, pending = 0, [iter([value])]
+    while pending:
+        if not (parts := list(islice(pending[-1], _AT_ONCE))):
+            pending.pop()
+        elif kinds := set(map(type, parts)) - _UNCHANGEABLE:
+            parts = list(compress(parts, map(kinds.__contains__, map(type, parts))))
+            digest = hash((digest, *map(id, parts)))
+            pending.append(chain.from_iterable(_contents(parts, kinds)))
+    return digest
+
+
+def _contents(parts: list[Any], kinds: set[type]) -> Iterable[Iterable[Any]]:
+    if kinds == {dict}:
+        return map(dict.values, parts)
+    return parts if kinds <= {list, tuple} else map(_contents_of_one, parts)
+
+
+def _contents_of_one(part: Any) -> Any:
+    if isinstance(part, (dict, list, tuple)):
+        return part.values() if isinstance(part, dict) else part
+    if is_table(part):
+        columns = [part] if part.ndim == 1 else [column for _, column in part.items()]
+        return chain.from_iterable(column.to_numpy() for column in columns if column.dtype == object)
+    return part.flat if is_a(part, "numpy", "ndarray") and part.dtype == object else ()
 
 
 class _Digest:

@@ -4,12 +4,14 @@ import datetime as dt
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from . import named_tuples
 from .limits import MAX_INPUTS
 from .plain import Tagged, is_a
 from .refusal import Unsendable
 from .values import CARRIED, Simplify, check_keys, dumps, loads
 
 _OURS = "sandbox_rlm"
+_NAMED_TUPLE = "sandbox_rlm.namedtuple"
 
 
 class Rules(NamedTuple):
@@ -24,6 +26,8 @@ class Rules(NamedTuple):
                 plain = self.simplify(plain)
             if type(plain) in (dict, set, frozenset):
                 check_keys(plain, self.simplify)
+            if type(plain) is Tagged and plain.kind == "namedtuple":  # its items may be of their types
+                return {self.tag: _NAMED_TUPLE, "of": their_encode(plain.of)}
             if _would_change(plain):
                 return {self.tag: _OURS, "json": dumps(plain, limit=MAX_INPUTS, simplify=self.simplify).decode()}
             return their_encode(plain)
@@ -32,7 +36,10 @@ class Rules(NamedTuple):
             raise
 
     def decode(self, their_decode: Callable[[Any], Any], data: Any) -> Any:
-        return loads(data["json"]) if type(data) is dict and data.get(self.tag) == _OURS else their_decode(data)
+        kind = data.get(self.tag) if type(data) is dict else None
+        if kind == _NAMED_TUPLE:
+            return named_tuples.read(their_decode(data["of"]))
+        return loads(data["json"]) if kind == _OURS else their_decode(data)
 
 
 def is_ours(data: object) -> bool:

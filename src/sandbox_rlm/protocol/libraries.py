@@ -1,7 +1,10 @@
 """numpy, pandas and pyarrow, which neither side imports until a value needs them."""
 
+import functools
 import importlib
-from collections.abc import Callable
+import importlib.util
+import sys
+from collections.abc import Callable, Collection
 from typing import Any
 
 # The guest adds a function that gets modules from the host.
@@ -9,7 +12,44 @@ providers: list[Callable[..., None]] = []
 
 
 def load(name: str) -> Any:
+    """Its `ImportError` gives the first cause, such as a missing system library, which numpy and pandas bury."""
     for provide in providers:
         # pandas looks for pyarrow only once, as it is imported.
         provide(*{"numpy": ["numpy"]}.get(name, ["pyarrow", "pandas"]))
-    return importlib.import_module(name)
+    if name == "pandas":
+        load("numpy")  # pandas 2 would drop the cause of numpy's failure
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        cause: BaseException = error
+        while isinstance(earlier := cause.__cause__ or cause.__context__, ImportError):
+            cause = earlier
+        raise ImportError(f"{name} could not be imported: {cause}") from None
+
+
+@functools.cache
+def not_installed() -> list[str]:
+    return [
+        name for name in ("numpy", "pandas", "pyarrow") if not (sys.modules.get(name) or importlib.util.find_spec(name))
+    ]
+
+
+class Receiver:
+    """What the side that reads our values lacks. The guest can be sent any library, so only the host lacks any."""
+
+    def __init__(self) -> None:
+        self.begin_step(())
+
+    def begin_step(self, lacks: Collection[str]) -> None:
+        self._lacks, self._has_told = lacks, False
+
+    def takes_arrays_of(self, *libraries: str) -> bool:
+        """If it does not, the step's output says so, once."""
+        lacking = [name for name in libraries if name in self._lacks]
+        if lacking and not self._has_told:
+            self._has_told = True
+            print(f"The host has no {lacking[0]}, so this array or index reaches it as a list.", file=sys.stderr)
+        return not lacking
+
+
+receiver = Receiver()

@@ -1,20 +1,28 @@
-"""The Python objects inside a table: cells of type object, and labels. Each keeps its own type, or is refused."""
+"""The Python objects inside a table or an array: cells of type object, and labels.
+
+They may be any values that cross. On its own, a numpy or pandas scalar crosses as the plain Python value. Here it keeps
+its type, so that the table is the same on both sides.
+"""
 
 from typing import Any
 
-from . import arrays, libraries
+from . import arrays, columns, libraries, plain
 from .limits import MAX_INPUTS
-from .plain import Tagged
+from .plain import Tagged, is_a
+from .refusal import TooDeep
 from .values import CARRIED, dumps, loads
 
 _SIMPLE = CARRIED - {list, tuple, dict, set, frozenset}
 
 
 def write(objects: list[Any]) -> list[Any] | str:
-    """Elsewhere a `Timestamp` would become a `datetime`, so all but the simplest are written here, by other rules."""
+    """All but the simplest become JSON here, since the caller's rules would make their scalars plain."""
     if _SIMPLE.issuperset(map(type, objects)):
         return objects
-    return dumps(objects, "a cell", MAX_INPUTS, _exact).decode()
+    try:
+        return dumps(objects, "a cell", MAX_INPUTS, _keeping_scalars).decode()
+    except RecursionError:  # an array or table that holds itself
+        raise TooDeep(objects) from None
 
 
 def read(form: list[Any] | str) -> list[Any]:
@@ -25,12 +33,17 @@ def read(form: list[Any] | str) -> list[Any]:
 
 
 def read_scalar(form: list[Any]) -> Any:
+    match form:
+        case ["complex", float(real), float(imaginary)]:
+            return complex(real, imaginary)
+        case ["numpy", array]:
+            return array[()]
+        case ["dtype", empty]:
+            return empty.dtype
     pd = libraries.load("pandas")
     match form:
         case ["NA" | "NaT" as name]:
             return getattr(pd, name)
-        case ["numpy", array]:
-            return array[()]
         case ["Timestamp", when, nanosecond, unit] if not isinstance(when, str):
             stamp = pd.Timestamp(when).as_unit(unit)
             return stamp + pd.Timedelta(nanoseconds=nanosecond) if nanosecond else stamp
@@ -40,23 +53,40 @@ def read_scalar(form: list[Any]) -> Any:
             return pd.Period(ordinal=ordinal, freq=frequency)
         case ["Interval", left, right, closed]:
             return pd.Interval(left, right, closed)
+        case ["offset", name, count, normalize, details] if issubclass(
+            getattr(pd.offsets, name), pd.offsets.BaseOffset
+        ):
+            return getattr(pd.offsets, name)(count, normalize, **details)
     raise ValueError("a cell is malformed")
 
 
-def _exact(value: Any) -> Tagged:
-    pd, numpy = libraries.load("pandas"), libraries.load("numpy")
-    if isinstance(value, numpy.ndarray):
+def _keeping_scalars(value: Any) -> Any:
+    if is_a(value, "numpy", "ndarray"):
         return arrays.write(value)
-    if value is pd.NA or value is pd.NaT:
-        return Tagged("scalar", ["NA" if value is pd.NA else "NaT"])
-    if isinstance(value, numpy.generic):
-        return Tagged("scalar", ["numpy", numpy.asarray(value)])
-    if isinstance(value, pd.Timestamp):
-        return Tagged("scalar", ["Timestamp", value.to_pydatetime(warn=False), value.nanosecond, value.unit])
-    if isinstance(value, pd.Timedelta):
-        return Tagged("scalar", ["Timedelta", value.asm8])
-    if isinstance(value, pd.Period):
-        return Tagged("scalar", ["Period", value.ordinal, value.freqstr])
-    if isinstance(value, pd.Interval):
-        return Tagged("scalar", ["Interval", value.left, value.right, value.closed])
-    raise ValueError(f"it holds an object of type {type(value).__name__}")
+    form = _scalar_form(value)
+    return Tagged("scalar", form) if form else plain.simplify(value)
+
+
+def _scalar_form(value: Any) -> list[Any] | None:
+    if type(value) is complex:
+        return ["complex", value.real, value.imag]
+    if is_a(value, "numpy", "generic"):
+        return ["numpy", libraries.load("numpy").asarray(value)]
+    if is_a(value, "numpy", "dtype"):
+        return ["dtype", libraries.load("numpy").empty(0, value)]
+    if is_a(value, "pandas.api.extensions", "ExtensionDtype"):
+        return ["dtype", columns.write(libraries.load("pandas").Series([], dtype=value))]
+    if plain.is_pandas_missing(value):
+        return ["NA" if value is libraries.load("pandas").NA else "NaT"]
+    if is_a(value, "pandas", "Timestamp"):
+        return ["Timestamp", value.to_pydatetime(warn=False), value.nanosecond, value.unit]
+    if is_a(value, "pandas", "Timedelta"):
+        return ["Timedelta", value.asm8]
+    if is_a(value, "pandas", "Period"):
+        return ["Period", value.ordinal, value.freqstr]
+    if is_a(value, "pandas", "Interval"):
+        return ["Interval", value.left, value.right, value.closed]
+    if is_a(value, "pandas.tseries.offsets", "BaseOffset") and type(value).__module__.partition(".")[0] == "pandas":
+        details = {name: item for name, item in value.kwds.items() if name != "calendar"}  # made from the others
+        return ["offset", type(value).__name__, value.n, value.normalize, details]
+    return None

@@ -3,9 +3,11 @@
 import datetime as dt
 import functools
 import sys
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
+from . import libraries, named_tuples
 from .limits import MAX_INPUTS
 from .refusal import TooLarge, Unsendable
 
@@ -24,7 +26,6 @@ _BASES: dict[type, Any] = {
     dt.time: lambda value: dt.datetime.combine(dt.date.min, value).timetz(),
     dt.timedelta: lambda value: dt.timedelta(value.days, value.seconds, value.microseconds),
 }
-_ARRAYS = [("pandas", "Index"), ("pandas.api.extensions", "ExtensionArray"), ("array", "array")]
 _NOT_THE_AUTHORS = ("pydantic.", "dspy.", "sandbox_rlm.")
 _UNSET = object()
 _TOO_FINE = "Python's dates and times cannot hold it exactly. Round it to microseconds, or convert it to a string."
@@ -37,6 +38,10 @@ class Tagged:
         self.kind, self.of = kind, of
 
 
+# The guest adds a function that gives the form of one of DSPy's values, and None for any other.
+writers: list[Callable[[Any], Tagged | None]] = []
+
+
 class _Layout(NamedTuple):
     declared: list[tuple[str, str, Any]]  # each field's key, its attribute, and its `exclude_if`
     computed: list[tuple[str, str]]
@@ -46,24 +51,20 @@ class _Layout(NamedTuple):
 
 def simplify(value: Any) -> Any:
     """`value` one step plainer; what it contains is left alone. Nothing is consumed or turned into a repr."""
-    if has_own_form(value):
-        return value._for_sandbox()
-    if is_table(value):
-        from . import tables
-
-        return tables.write(value)
+    if tagged := as_itself(value):
+        return tagged
     if isinstance(value, Enum):
         return value.value
     if is_a(value, "numpy", "ndarray", "generic") and not isinstance(value, (str, bytes)):
         return _from_numpy(value)
-    if _is_pandas_missing(value):
+    if is_pandas_missing(value):
         return None
     if is_a(value, "pandas", "Timestamp", "Timedelta") and _has_nanoseconds(value):
         raise Unsendable(value, f"it is a {type(value).__name__} with nanoseconds. {_TOO_FINE}")
-    if any(is_a(value, *array) for array in _ARRAYS):
+    if is_array(value) or is_a(value, "array", "array"):
         return value.tolist()
     if has_fields(value):
-        return fields(value, as_previewed=False)
+        return next(filter(None, (write(value) for write in writers)), None) or fields(value, as_previewed=False)
     for base, convert in _BASES.items():
         if isinstance(value, base):
             return convert(value)
@@ -74,6 +75,29 @@ def simplify(value: Any) -> Any:
     if is_a(value, "uuid", "UUID"):
         return sys.modules["uuid"].UUID(int=value.int)
     raise Unsendable(value, f"its type is {type(value).__name__}. {_advice(value)}")
+
+
+def as_itself(value: Any) -> Any:
+    """The tagged form of a value that arrives with its own type, or None."""
+    if has_own_form(value):
+        return value._for_sandbox()
+    if named_tuples.is_one(value) and not isinstance(value, Enum):
+        return Tagged("namedtuple", named_tuples.write(value))
+    if is_a(value, "numpy", "ndarray"):
+        if value.ndim and libraries.receiver.takes_arrays_of("numpy"):
+            from . import arrays
+
+            return arrays.write(value)
+    elif is_table(value) or (is_array(value) and libraries.receiver.takes_arrays_of("pandas", "pyarrow")):
+        from . import tables
+
+        return tables.write(value)
+    return None
+
+
+def as_list(array: Any) -> Any:
+    """An array or index, one step plainer."""
+    return _from_numpy(array) if is_a(array, "numpy", "ndarray") else array.tolist()
 
 
 def is_a(value: object, module: str, *classes: str) -> bool:
@@ -91,11 +115,20 @@ def is_table(value: object) -> bool:
     return is_a(value, "pandas", "DataFrame", "Series")
 
 
+def is_array(value: object) -> bool:
+    """One of numpy's or pandas', or an index."""
+    return (
+        is_a(value, "numpy", "ndarray")
+        or is_a(value, "pandas", "Index")
+        or is_a(value, "pandas.api.extensions", "ExtensionArray")
+    )
+
+
 def has_fields(value: object) -> bool:
     return hasattr(type(value), "__pydantic_fields_set__") or hasattr(type(value), "__dataclass_fields__")
 
 
-def _is_pandas_missing(value: object) -> bool:
+def is_pandas_missing(value: object) -> bool:
     pandas = sys.modules.get("pandas")
     return any(value is getattr(pandas, name, None) for name in ("NA", "NaT"))
 
@@ -107,6 +140,8 @@ def _has_nanoseconds(value: Any) -> bool:
 def _from_numpy(value: Any) -> Any:
     if value.size > MAX_INPUTS // 2:
         raise TooLarge(MAX_INPUTS)
+    if is_a(value, "numpy", "matrix"):  # each of its rows is a matrix again
+        value = value.A
     kind = value.dtype.kind
     if value.ndim:
         # tolist() would turn nanosecond times into bare integers.

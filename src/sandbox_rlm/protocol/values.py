@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from . import named_tuples
 from .leaves import LEAVES
 from .limits import MAX_DEPTH, MAX_INPUTS, MAX_MESSAGE
 from .lines import ProtocolError
@@ -231,10 +232,12 @@ def _read_with_libraries(kind: str, of: Any) -> Any:
     return tables.read(kind, of)
 
 
+_LIBRARY_KINDS = ("DataFrame", "Series", "Index", "ExtensionArray", "column", "ndarray", "scalar")
 READERS: dict[str, Callable[[Any], Any]] = {
-    **{kind: partial(_read_with_libraries, kind) for kind in ("DataFrame", "Series", "column", "ndarray", "scalar")},
+    **{kind: partial(_read_with_libraries, kind) for kind in _LIBRARY_KINDS},
     **{kind.__name__: leaf.read for kind, leaf in LEAVES.items()},
     **{kind.__name__: kind for kind in (tuple, set, frozenset)},
+    "namedtuple": named_tuples.read,
     "path": str,  # of a file in the guest, which makes it a Path
     "dict": lambda flat: dict(zip(flat[::2], flat[1::2], strict=True)),
 }

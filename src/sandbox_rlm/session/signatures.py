@@ -2,12 +2,15 @@
 
 import contextlib
 import inspect
+import typing
+from collections.abc import Iterable
 from inspect import Parameter
+from types import GenericAlias, SimpleNamespace
 from typing import Any
 
 import dspy
 
-from .. import dspy_internals, keys, values
+from .. import dspy_internals, field_types, keys, values
 from ..dspy_internals import Tool
 from ..protocol.refusal import Unsendable
 from ..tool_arguments import PythonValuesTool
@@ -31,6 +34,8 @@ def describe(name: str, tool: Tool) -> dict[str, Any]:
 
 def call(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Call `tool`, even if it shows positional parameters and takes keywords only, as DSPy's wrappers do."""
+    if field_types.holds_array([args, kwargs]):
+        args, kwargs = _with_lists_where_asked(tool, args, kwargs)
     function = dspy_internals.wrapped_function(tool)
     run = PythonValuesTool(tool) if isinstance(tool, dspy.Tool) else tool
     if not args or not (function or _takes_keywords_only(tool)):
@@ -41,6 +46,31 @@ def call(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if all(parameter.kind is Parameter.POSITIONAL_OR_KEYWORD for parameter in filled):
         return run(**{parameter.name: value for parameter, value in zip(filled, args, strict=True)}, **kwargs)
     return (function or tool)(*args, **kwargs)  # `*args` and `/` have no names to go by
+
+
+def _with_lists_where_asked(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    if dspy_internals.declared_arguments(tool) is not None:  # an MCP server takes only JSON
+        return field_types.with_lists_where_asked((args, kwargs), str)  # type: ignore[no-any-return]
+    signature = _signature(tool)
+    bound = signature.bind_partial(*args, **kwargs)
+    for name, value in bound.arguments.items():
+        parameter = signature.parameters[name]
+        wanted = _resolved(parameter.annotation, tool)
+        if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+            wanted = GenericAlias(Iterable, wanted)
+        bound.arguments[name] = field_types.with_lists_where_asked(value, wanted)
+    by_name = bound.arguments | bound.kwargs
+    return list(bound.args[: len(args)]), {name: by_name[name] for name in kwargs}
+
+
+def _resolved(annotation: Any, tool: Tool) -> Any:
+    """An annotation may be text. One that names what only a type checker imports asks for nothing."""
+    function = inspect.unwrap(dspy_internals.wrapped_function(tool) or tool)
+    names = getattr(function, "__globals__", None) or getattr(inspect.getmodule(function), "__dict__", {})
+    with contextlib.suppress(Exception):
+        if annotation is not Parameter.empty:
+            return typing.get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), names)["it"]
+    return Any
 
 
 def _takes_keywords_only(tool: Tool) -> bool:
