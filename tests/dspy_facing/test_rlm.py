@@ -72,9 +72,9 @@ def test_programs_from_the_vendors_pages_run_with_the_import_changed(standins):
 
 
 def test_a_failed_call_leaves_no_sandbox(provider):
-    factory = SandboxInterpreter.factory(backend=provider.name)
-    with terminal("3 workers in a row.*exit status 1"):
-        run_rlm("n -> answer", factory, *["import os; os._exit(1)"] * 3, n=1)
+    factory = SandboxInterpreter.factory(backend=provider.name, execution_timeout=1, on_timeout="kill")
+    with terminal("timed out"):
+        run_rlm("n -> answer", factory, "import time; time.sleep(60)", n=1)
     with dspy.context(lm=Scripted(lambda prompt: 1 / 0)), pytest.raises(Exception, match="division by zero"):
         dspy.RLM("n -> answer", interpreter_factory=lambda: factory().__enter__())(n=1)
     assert provider.stats()["created"] == 2 and provider.sandboxes() == []
