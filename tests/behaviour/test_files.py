@@ -7,6 +7,7 @@ from unittest.mock import ANY
 
 import pytest
 
+from sandbox_rlm import File
 from tests.support import error_of, terminal
 
 AWKWARD = {
@@ -66,6 +67,57 @@ def test_write_file_and_read_file(make):
         with pytest.raises(ValueError, match="working directory"):
             box.write_file(path, b"")
     assert box("1") == 1
+
+
+def test_a_file_that_was_rewritten_is_sent_again(box, tmp_path):
+    path = tmp_path / "a.txt"
+    for text in ("one", "two", "six"):
+        path.write_text(text)
+        assert box("f.read_text()", {"f": File(path)}) == text
+    assert box("import os; f.read_text(), len(os.listdir('sandbox_inputs'))", {"f": File(path)}) == ("six", 3)
+
+
+DIE_AFTER = """
+import os
+def die(*args, real=getattr(os, name), mark=f'died-{name}'):
+    real(*args)
+    open(mark, 'w').close()
+    os._exit(1)
+setattr(os, name, die)
+"""
+
+
+@pytest.mark.parametrize("name", ["utime", "replace", "rmdir"])
+@pytest.mark.parametrize("size", [1000, 2**20])
+def test_an_upload_survives_the_workers_death_at_any_point(box, name, size, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.transfer.files.PIECE", 300_000)
+    monkeypatch.setattr("sandbox_rlm.transfer.files._LARGEST_BATCH", 300_000)
+    data = random.Random(0).randbytes(size)
+    box(DIE_AFTER, {"name": name})
+    box.write_file("data", data)
+    assert box.read_file("data") == data
+    assert "died" in error_of(box, "1")
+    assert box("import os; sorted(os.listdir())") == ["data", f"died-{name}"]
+
+
+def test_a_failed_send_leaves_nothing_and_can_be_repeated(interpreters, tmp_path):
+    box, size = interpreters(), 9 * 2**20
+    (path := tmp_path / "large").write_bytes(bytes(size))
+    box.write_file("large", b"old")
+    box(
+        "import os, resource; utime = os.utime\n"
+        "def fail(path, times):\n"
+        "    if os.path.getsize(path) > 6e6: raise MemoryError\n"
+        "os.utime = fail"
+    )
+    with pytest.raises(OSError, match="MemoryError"):
+        box.write_file("large", bytes(size))
+    assert "'large' could not be sent" in error_of(box, "1", {"f": File(path)})
+    box("os.utime, leaked = utime, []; resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99))")
+    error_of(box, "while True: leaked.append(open('large'))")
+    assert "Too many open files" in error_of(box, "1", {"f": File(path)})
+    assert box("del leaked; os.listdir(), open('large').read()") == (["large"], "old")
+    assert box("f.stat().st_size", {"f": File(path)}) == size
 
 
 def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):

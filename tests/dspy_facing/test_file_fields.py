@@ -101,14 +101,14 @@ def test_the_same_after_import_dspy_and_with_an_output_dir(host):
     assert list(host.parent.glob("out/**/p")) == [result.case.pages[1].path]
 
 
-def test_a_file_is_sent_once_unless_a_tool_has_another_version(interpreters, host):
+def test_a_file_is_sent_once_unless_there_is_another_version(interpreters, host):
     box = interpreters({"get": lambda: File(host / "doc.bin")})
     inputs = {"files": {File(host / "doc.bin")}}
     assert box("print(files); first = get(); get() == first", inputs)
     assert box("first.write_text('spoiled'); get().read_bytes()", inputs) == DATA
     (host / "doc.bin").write_text("newer")
-    assert box("get().read_text(), files.pop().read_bytes()", inputs) == ("newer", DATA)
-    assert box("import os; len(os.listdir('sandbox_inputs'))") == 4
+    assert box("get().read_text(), files.pop().read_bytes()", inputs) == ("newer", b"newer")
+    assert box("import os; len(os.listdir('sandbox_inputs'))") == 5
     (host / "other/out").symlink_to(host / "doc.bin")
     with terminal(r"The input folder cannot cross.*'other/out' is a link to outside"):
         box("1", {"folder": Directory(host / "other")})
@@ -155,6 +155,34 @@ def test_text_is_never_a_path_on_the_host(host):
         for program in (rlm, dspy.Predict(Convert)):
             with pytest.raises(AdapterParseError):
                 program(doc=File(secret))
+
+
+def test_the_model_keeps_its_copy_of_an_input_that_changes_during_the_call(host):
+    def touch() -> None:
+        (host / "doc.bin").write_text("newer")
+
+    steps = "doc.write_text('mine'); touch()", "import os; os._exit(1)", "SUBMIT(doc)"
+    result = run_rlm(Convert, SandboxInterpreter.factory(), *steps, tools=[touch], doc=File(host / "doc.bin"))
+    assert result.report.path.read_text() == "mine"
+
+
+@pytest.mark.parametrize("option", ["save_as_json", "save_as_csv"])
+def test_an_evaluation_is_saved(host, tmp_path, option):
+    doc = File(host / "doc.bin")
+    more = {"case": Case(title="t", pages=[doc]), "pair": [doc, Directory(host)]}
+    examples = [dspy.Example(doc=doc, more=more).with_inputs("doc", "more")]
+    rlm = dspy.RLM(Review, interpreter_factory=SandboxInterpreter.factory())
+    evaluate = dspy.Evaluate(devset=examples, metric=lambda *_: 1, **{option: str(tmp_path / "saved")})
+    with dspy.context(lm=Scripted(doc=["SUBMIT(doc, more['case'], more['pair'][1])"])):
+        assert evaluate(rlm).score == 100
+    saved = (tmp_path / "saved").read_text()
+    assert "<File 'doc.bin', 5 bytes>" in saved and str(host.parent) not in saved
+
+
+def test_a_dumped_model_still_stands_for_its_files(interpreters, host):
+    case = Case(title="t", pages=[File(host / "doc.bin")])
+    assert Case(**case.model_dump()) == case
+    assert interpreters()("case['pages'][0].read_bytes()", {"case": case.model_dump()}) == DATA
 
 
 def test_a_compiled_program_is_saved_without_the_hosts_paths(host, tmp_path):

@@ -149,6 +149,35 @@ def test_outputs_with_nowhere_to_go_are_not_lost_in_silence(interpreters, caplog
     assert "'outputs/r' in it. To keep such files, set output_dir" in caplog.text
 
 
+def test_a_copy_with_its_old_time_is_not_taken_for_a_file_that_was_sent(interpreters, caplog):
+    repl = interpreters(output_fields=[{"name": "answer"}], files={"a.csv": b"1", "outputs/given": b""})
+    assert "not passed on" not in error_of(repl, "import os; os._exit(1)") + str(repl("pass"))
+    assert "outputs/ is not passed on" in repl("import shutil; shutil.copy2('a.csv', 'outputs')")
+    repl.shutdown()
+    assert "deleted with 'outputs/a.csv'" in caplog.text
+
+
+@pytest.mark.parametrize("ending", ["SUBMIT('See Q3 report.md, chart-1.png. From sales.csv and not.txt2.')", "pass"])
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_file_that_the_answer_names_is_not_deleted_in_silence(ending, is_kept, tmp_path, caplog):
+    step = "from PIL import Image; Image.new('L', (1, 1)).show(); open('Q3 report.md', 'w'); open('not.txt', 'w')"
+    factory = SandboxInterpreter.factory(files={"sales.csv": b""}, output_dir=tmp_path if is_kept else None)
+    with dspy.context(lm=Scripted(task=[f"{step}; {ending}"])):
+        dspy.RLM("task -> answer", interpreter_factory=factory, max_iters=1)(task="")
+    lost = ["Q3 report.md", *["chart-1.png"] * (not is_kept), *["not.txt"] * (ending == "pass")]
+    fix = "have the model save them under outputs/" if is_kept else "set output_dir"
+    assert f"deleted with {', '.join(map(repr, lost))} in it. To keep such files, {fix}" in caplog.text
+
+
+def test_inner_links_and_execute_bits_are_kept(repl, tmp_path):
+    repl("open('outputs/run', 'w').write('1'); os.symlink('run', 'outputs/latest')")
+    repl("os.chmod('outputs/run', 0o4755)")
+    [host] = tmp_path.iterdir()
+    assert (host / "latest").readlink().name == "run" and (host / "run").stat().st_mode & 0o7100 == 0o100
+    repl("os.remove('outputs/latest'); open('outputs/latest', 'w').write('2')")
+    assert saved(tmp_path, repl) == {"run": b"1", "latest": b"2"}
+
+
 def test_charts_that_are_shown_are_saved_and_closed(repl, tmp_path):
     repl("import matplotlib; matplotlib.use('Agg'); import matplotlib.pyplot as plt")
     steps = [

@@ -36,7 +36,7 @@ def test_credentials_and_environments_stay_behind_unless_named(interpreters, tmp
     told = box("import subprocess; print(subprocess.getoutput('git -C data remote get-url origin; grep -rl SECRET .'))")
     assert told.startswith("https://example.org/r\n./data/.npmrc\n[Sandbox] Left out")
     assert "'data/.env' (credentials)" in told and ".npmrc'" not in told + caplog.text
-    for name in ("data/any", "data/settings", "data/far", "data/pipe", "data/.git/config", "data/tls.key"):
+    for name in ("data/any", "data/settings", "data/far", "data/pipe", "data/tls.key"):
         assert repr(name) in caplog.text
     box.output_fields = None
     assert box(LIST % "p.is_file() and '.git' not in p.parts") == GO | {".npmrc": "SECRET"}

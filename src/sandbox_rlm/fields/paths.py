@@ -4,6 +4,7 @@ Whatever writes one as text may be writing a prompt, so no text of theirs has th
 text may be reading a model's answer, so text always means a path in the sandbox.
 """
 
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -14,10 +15,27 @@ from pydantic_core import SchemaSerializer, core_schema
 from ..protocol.plain import Tagged
 from ..protocol.refusal import Unsendable
 from ..session.field_files import FieldFiles
-from ..transfer.sources import HostPath, why_held_back
+from ..transfer.sources import HostPath, select
 
-_AS_PREVIEW = core_schema.to_string_ser_schema(when_used="json")
 _MOST_NAMES = 20
+
+
+class _Dumped(str):
+    """What `model_dump` gives. DSPy hands that to `json.dump`, so it is text, but it still stands for the file."""
+
+    source: "_Field"
+
+    @classmethod
+    def of(cls, source: "_Field") -> Self:
+        dumped = cls(source)
+        dumped.source = source
+        return dumped
+
+    def _for_sandbox(self) -> Tagged:
+        return self.source._for_sandbox()
+
+
+_AS_PREVIEW = core_schema.plain_serializer_function_ser_schema(_Dumped.of)
 
 
 class _Field(HostPath):
@@ -37,6 +55,7 @@ class _Field(HostPath):
 
     @classmethod
     def _validate(cls, value: object) -> Self:
+        value = value.source if isinstance(value, _Dumped) else value
         if isinstance(value, cls):
             return value
         if not isinstance(value, (str, PurePath)) or not value:
@@ -79,19 +98,23 @@ class File(_Field):
 class Directory(_Field):
     """A directory on the host. Code in the sandbox gets a `pathlib.Path` to its own copy.
 
-    `exclude` has patterns such as "*.log" or "data/raw". With `follow_links`, what a link points to outside the
-    directory is sent too. Credentials and virtual environments stay behind.
+    Credentials and virtual environments stay behind. Of a git repository, the copy has what a clone would have, and
+    the uncommitted work. `exclude` has patterns of more to leave behind, such as "*.log" or "data/raw", and `include`
+    of what to send although it would stay. With `follow_links`, what a link points to outside the directory is sent.
     """
 
     _is_folder = True
 
-    def __init__(self, path: str | os.PathLike[str], exclude: Iterable[str] = (), follow_links: bool = False) -> None:
-        patterns = (exclude,) if isinstance(exclude, str) else tuple(exclude)
-        if not all(isinstance(pattern, str) for pattern in patterns):
-            raise TypeError('exclude must be a list of patterns, such as ["*.log", "data/raw"].')
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        exclude: Iterable[str] = (),
+        follow_links: bool = False,
+        include: Iterable[str] = (),
+    ) -> None:
         if not isinstance(follow_links, bool):
             raise TypeError(f"follow_links must be True or False, not {follow_links!r}.")
-        super().__init__(_existing(path), patterns, follow_links)
+        super().__init__(_existing(path), _patterns("exclude", exclude), follow_links, _patterns("include", include))
         if not self.path.is_dir():
             raise ValueError(f"{self.path.name!r} is not a directory. Use File for it.")
 
@@ -100,13 +123,21 @@ class Directory(_Field):
 
     def __str__(self) -> str:
         try:
-            names = sorted(name for name in os.listdir(self.path) if not self.is_excluded(name))
-            paths = [path for name in names[:_MOST_NAMES] if not why_held_back(path := self.path / name)]
-            shown = [f"{path.name}/" if path.is_dir() else path.name for path in paths]
-        except OSError:
-            return f"{self!r}, which cannot be read"
-        rest = f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else ""
+            sent = (item for item in select(self, self.path.name, only_top=True) if item.name and item.is_sent)
+            first = list(itertools.islice(sent, _MOST_NAMES))
+            unseen = sum(name > first[-1].name for name in os.listdir(self.path)) if next(sent, None) else 0
+        except (OSError, ValueError):  # sending it will say why
+            return f"{self!r}, which cannot be sent"
+        shown = [f"{item.name}/" if item.clone or item.path.is_dir() else item.name for item in first]
+        rest = f" and up to {unseen:,} more" if unseen else ""
         return f"{self!r}, a pathlib.Path in the sandbox, with {shown}{rest}"
+
+
+def _patterns(name: str, given: Iterable[str]) -> tuple[str, ...]:
+    patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f'{name} must be a list of patterns, such as ["*.log", "data/raw"].')
+    return patterns
 
 
 def _existing(path: str | os.PathLike[str]) -> Path:

@@ -2,21 +2,25 @@
 
 import contextlib
 import errno
+import itertools
 import os
+import re
 import signal
 import stat
 import time
 import zlib
-from typing import Any
+from typing import IO, Any
 
 from ..protocol import values
 from ..protocol.limits import MAX_OUTPUT_BYTES, MiB
-from ..protocol.listing import FILE, FLUSHED, WHOLE, Entry, Listing
+from ..protocol.listing import FILE, FLUSHED, FOLDER, LINK, WHOLE, Entry, Listing, Part
 from .inbox import Inbox
-from .tree import Found, scan
+from .tree import Found, Provided, State, scan
 
 _CLOCK_TICK_SECONDS = 0.01
 _WATCH_SECONDS = 0.3
+_MOST_FOLDERS_SEARCHED = 2000
+_MOST_FOUND = 100
 
 
 class Files:
@@ -24,12 +28,74 @@ class Files:
         self.root = os.getcwd()  # code may change directory later
         self._inbox = inbox
         self._flusher: Any = None
-        self.operations = {"unpack": self.unpack, "read": self.read, "list": self.listing, "locate": self.locate}
+        self._provided = Provided(inbox.directory)
+        self.operations = {
+            "room": self.room,
+            "stage": self.stage,
+            "place": self.place,
+            "abandon": self.abandon,
+            "exists": self.exists,
+            "read": self.read,
+            "list": self.listing,
+            "locate": self.locate,
+            "written": self.written,
+        }
         values.READERS["path"] = self._as_path
         signal.signal(signal.SIGIO, lambda *_: None)  # sent if a file is opened while `writers` has a lease on it
 
-    def unpack(self, pieces: list[str]) -> None:
-        self._inbox.unpack(pieces, self.root)
+    def room(self) -> tuple[int, int]:
+        """The bytes that are free on the disk, and its size. A local guest's cap shows as its limit on one file."""
+        import resource
+
+        disk, (cap, _) = os.statvfs(self.root), resource.getrlimit(resource.RLIMIT_FSIZE)
+        free, size = disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize
+        return (free, size) if cap == resource.RLIM_INFINITY else (min(free, cap), min(size, cap))
+
+    def stage(self, staging: str, parts: list[list[Any]], pieces: list[str], then_place: bool) -> None:
+        """Write parts below the folder `staging`. A new worker can repeat this, or `place`, from any point."""
+        states: dict[str, State] = {}
+        contents = self._inbox.open(pieces)
+        os.close(os.open(self.root, os.O_RDONLY))  # with no descriptor to spare, `abandon` could not clear up
+        for part in map(Part._make, parts):
+            path = os.path.normpath(os.path.join(self.root, staging, part.name))
+            if not part.offset and (os.path.islink(path) or os.path.isfile(path)):
+                os.unlink(path)
+            os.makedirs(path if part.kind == FOLDER else os.path.dirname(path), exist_ok=True)
+            if part.kind == LINK:
+                os.symlink(part.link, path)
+            elif part.kind == FILE:
+                states[part.name] = _write_part(path, part, contents)
+        if states:
+            self._provided.add(states)
+        if then_place:
+            self.place(staging)
+
+    def place(self, staging: str) -> None:
+        """Give what was staged its real names."""
+        if os.path.exists(source := os.path.join(self.root, staging)):
+            _merge(source, self.root)
+
+    def abandon(self, staging: str) -> None:
+        import shutil
+
+        shutil.rmtree(os.path.join(self.root, staging), ignore_errors=True)
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(os.path.join(self.root, path))
+
+    def written(self, text: str | None) -> list[str]:
+        """The files that code has written in the working directory. With `text`, only those that it names."""
+        found = []
+        for folder, folders, names in itertools.islice(os.walk(self.root), _MOST_FOLDERS_SEARCHED):
+            folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+            for name in sorted(names):
+                if text is None or (name in text and re.search(rf"(?<![\w.-]){re.escape(name)}(?!\.?\w)", text)):
+                    path = os.path.relpath(os.path.join(folder, name), self.root)
+                    status = os.lstat(os.path.join(folder, name))
+                    is_provided = self._provided.states().get(path) == (status.st_size, status.st_mtime_ns)
+                    if stat.S_ISREG(status.st_mode) and not is_provided:
+                        found.append(path)
+        return found[:_MOST_FOUND]
 
     def read(self, spans: list[tuple[str, int, int]]) -> list[bytes]:
         return [self._read_span(*span) for span in spans]
@@ -42,33 +108,33 @@ class Files:
         path = os.path.normpath(os.path.join(self.root, path))
         return path, os.path.relpath(path, self.root)
 
-    def listing(self, path: str, thorough: bool) -> Listing:
+    def listing(self, path: str, thorough: bool, keeps_links: bool) -> Listing:
         """Open files are flushed first. A thorough listing also looks for other writers, and has checksums."""
         from . import writers
 
         top = os.path.join(self.root, path)
-        tree = scan(top)
+        tree = scan(top, keeps_links)
         self._flusher = self._flusher or writers.Flusher()
         kinds = self._flusher.flush(writers.open_for_writing({each.inode for each in tree.values()}), thorough)
         if kinds:
-            tree = scan(top)
+            tree = scan(top, keeps_links)
         is_busy = thorough and writers.has_background_work()
         # File times are coarse. After this, any further change gets another time.
         newest = max((each.version for each in tree.values()), default=0) / 1e9
         time.sleep(_WATCH_SECONDS if is_busy and newest else _CLOCK_TICK_SECONDS * (time.time() - newest < 1))
-        later = scan(top) if thorough else tree
+        later = scan(top, keeps_links) if thorough else tree
         has_checksums = thorough and sum(each.size for each in later.values()) <= MAX_OUTPUT_BYTES
 
         def describe(name: str, found: Found) -> Entry:
             if found.kind != FILE:
-                return Entry(found.kind)
+                return Entry(found.kind, version=found.version, link=found.link)
             kind, version = kinds.get(found.inode, FILE), found.version
             if kind == writers.MAPPED:
                 kind, version = FLUSHED, time.time_ns()
             if thorough and kind in WHOLE:
                 is_shared = is_busy if kind == FLUSHED else writers.is_open_elsewhere(found.path, is_busy)
                 kind = "busy" if is_shared or found != tree.get(name) else kind
-            return Entry(kind, found.size, version, _checksum(found) if has_checksums else None)
+            return Entry(kind, found.size, version, _checksum(found) if has_checksums else None, found.is_executable)
 
         return {name: describe(name, found) for name, found in later.items()}
 
@@ -86,6 +152,31 @@ class Files:
                 raise OSError(errno.EINVAL, "Not a regular file", path)
             file.seek(offset)
             return file.read(length)
+
+
+def _write_part(path: str, part: Part, contents: IO[bytes]) -> State:
+    # The mode is set at creation because a confined guest may be unable to change it.
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o755 if part.is_executable else 0o644), "wb") as file:
+        file.seek(part.offset)
+        for done in range(0, part.length, MiB):
+            file.write(contents.read(min(MiB, part.length - done)))
+    with contextlib.suppress(OSError):  # nor may it be able to change the time
+        os.utime(path, (part.modified, part.modified))
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+def _merge(source: str, target: str) -> None:
+    """Move what one folder holds into another, and remove the first."""
+    for name in os.listdir(source):
+        old, new = os.path.join(source, name), os.path.join(target, name)
+        if os.path.isdir(new) and os.path.isdir(old) and not os.path.islink(old):
+            _merge(old, new)
+        elif os.path.isdir(new) and not os.path.islink(new):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), new)
+        else:
+            os.replace(old, new)
+    os.rmdir(source)
 
 
 def _checksum(found: Found) -> int | None:

@@ -7,12 +7,13 @@ import zlib
 
 from ..protocol.listing import FILE, FOLDER
 from ..protocol.messages import NO_BODY
-from .tree import scan
+from .tree import Provided, scan
 
 
 class Outputs:
     def __init__(self, root: str, private_directory: str = "") -> None:
         self._root, self._top = root, os.path.join(root, "outputs")
+        self._provided = Provided(private_directory)
         self._reported_strays: set[str] = set()
 
     def fingerprint(self, are_kept: bool) -> int | None:
@@ -26,8 +27,13 @@ class Outputs:
         tree = scan(self._top)
         if "" in tree and tree[""].kind == FOLDER:
             del tree[""]
-        if not are_kept:
-            tree = {name: found for name, found in tree.items() if found.kind == FILE and not found.is_provided}
+        if tree and not are_kept:
+            provided = self._provided.states()
+            tree = {
+                name: found
+                for name, found in tree.items()
+                if found.kind == FILE and provided.get(f"outputs/{name}") != (found.size, found.modified)
+            }
         if not tree:
             return None
         from . import writers
@@ -68,5 +74,8 @@ class Outputs:
         if not (tree := scan(folder)):
             return None
         kept = {found.inode for found in scan(self._top).values()}
-        written = (name for name, found in tree.items() if found.kind == FILE and not found.is_provided)
-        return next((name for name in written if tree[name].inode not in kept), None)
+        provided = set(self._provided.states().values())  # under any name, since code may have copied a whole input
+        for name, found in tree.items():
+            if found.kind == FILE and (found.size, found.modified) not in provided and found.inode not in kept:
+                return name
+        return None

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-FOLDER, FILE = "folder", "file"
+FOLDER, FILE, LINK = "folder", "file", "link"
 FLUSHED = "flushed"  # still open, but all that was written to it is on disk
 WHOLE = (FILE, FLUSHED)
 
@@ -23,6 +23,8 @@ class Entry(NamedTuple):
     size: int = 0
     version: int = 0  # changes when the contents do
     checksum: int | None = None  # CRC-32, in a thorough listing
+    is_executable: bool = False
+    link: str = ""  # what a link points to
 
     @property
     def has_contents(self) -> bool:
@@ -30,3 +32,25 @@ class Entry(NamedTuple):
 
 
 Listing = dict[str, Entry]
+
+
+class Part(NamedTuple):
+    """What the host sends: a folder, a link, or a run of a file's bytes."""
+
+    name: str  # below the working directory
+    kind: str
+    offset: int = 0
+    length: int = 0
+    is_executable: bool = False
+    modified: int = 0  # in whole seconds, which any snapshot keeps
+    link: str = ""
+
+
+def is_inner_link(name: str, target: str) -> bool:
+    """Whether the text of the link at `name` keeps it inside its tree, wherever that tree is put.
+
+    It may only climb and then descend. After another link, ".." could lead anywhere.
+    """
+    parts = [part for part in target.split("/") if part not in ("", ".")]
+    climbs = parts.count("..")
+    return target[:1] not in ("", "/") and ".." not in parts[climbs:] and climbs <= name.count("/")

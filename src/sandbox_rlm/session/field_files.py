@@ -4,27 +4,30 @@ They are met deep inside an encoder or a pydantic validator, often between two c
 sandbox through a context variable, which each step sets, and which its tools inherit.
 """
 
+import contextlib
 import contextvars
 import itertools
 import posixpath
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from ..connection import Connection
+from ..errors import StepFailed
 from ..lifecycle import Ended
 from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES
 from ..protocol.lines import ProtocolError
 from ..protocol.listing import FOLDER, Listing
-from ..transfer import files, mirror
+from ..transfer import files, git_folders, mirror
 from ..transfer.outputs import Outputs
-from ..transfer.sources import HostPath, joined, select
-from .step import StepFailed
+from ..transfer.sources import HostPath, Item, joined, select
 
 _current: contextvars.ContextVar["weakref.ref[FieldFiles]"] = contextvars.ContextVar("sandbox_rlm_field_files")
 
+_CLOCK_TICK_SECONDS = 0.01
 _NO_SANDBOX = (
     "no sandbox is running, and text is never taken as a path on the host. In your own code, pass File(path) or "
     "Directory(path). As an output field it needs dspy.RLM or dspy.Flex on a SandboxInterpreter."
@@ -42,9 +45,11 @@ class FieldFiles:
         self._step_thread: threading.Thread | None = None
         self._turn = 0
         self._is_between_turns = False
+        self._is_in_call = False  # of an RLM or a Flex
         self._numbers = itertools.count(1)
         self._inputs: dict[HostPath, str] = {}  # of this call: where the guest has each
         self._sent: dict[object, tuple[str, Listing | None]] = {}  # by the state of the host's files
+        self._named: dict[str, None] = {}  # paths in the guest that an answer spoke of
         self._directory: Path | None = None
         self._fetched: dict[str, tuple[Listing, Path]] = {}  # by path in the guest
         self._answers: dict[tuple[str, bool], Path | str] = {}  # Flex asks again once the sandbox is gone
@@ -61,15 +66,36 @@ class FieldFiles:
         _current.set(weakref.ref(self))
         self._step_thread = threading.current_thread()
         self._turn, self._is_between_turns, self._answers = turn, False, {}
+        if not self._is_in_call:
+            self._inputs = {}
+
+    def hold_inputs(self) -> None:
+        """Until the turn ends. A fresh copy in the middle of a call would take the model's edits away from it."""
+        self._is_in_call = True
 
     def end_turn(self) -> None:
-        self._is_between_turns, self._inputs = True, {}
+        self._is_between_turns, self._is_in_call, self._inputs = True, False, {}
+
+    def note_files_named_in(self, answer: str | None) -> None:
+        """With None the answer is not known, and may name any file that the code wrote."""
+        with contextlib.suppress(OSError, Ended):  # the answer matters more than the warning
+            paths = self._connection.ask("written", answer, until=self._connection.deadline())
+            if type(paths) is not list or not all(type(path) is str for path in paths):
+                raise ProtocolError("a malformed list of files")
+            self._named |= dict.fromkeys(paths)
+
+    def take_named(self) -> list[str]:
+        named, self._named = self._named, {}
+        return list(named)
 
     def has_fetched(self, path: str) -> bool:
         return any(_is_within(path, top) or top == "." for top in list(self._fetched))
 
     def send(self, source: HostPath) -> str:
-        """The path of its copy in the guest. An input is looked at once in a call, and a tool's result every time."""
+        """The path of its copy in the guest. An input is looked at once in a call, and anything else every time.
+
+        It raises `StepFailed` for what code in the guest can mend, and can then be repeated.
+        """
         with self._lock:
             if threading.current_thread() is not self._step_thread:
                 return self._send_unless_there(source, must_be_untouched=True)
@@ -97,26 +123,29 @@ class FieldFiles:
 
     def _send_unless_there(self, source: HostPath, must_be_untouched: bool) -> str:
         name, connection = source.path.name or "root", self._connection
-        items = (
-            # On Windows, ctime is when the file was made.
-            (each.name, each.status.st_size, each.status.st_mtime_ns, each.status.st_ctime_ns)
-            for each in select(source, name)
-        )
-        key = source, hash(tuple(items)), must_be_untouched
+        items = list(select(source, name))
+        key = source, hash(tuple(item.version for item in items)), must_be_untouched
         try:
             if key in self._sent:
                 path, as_sent = self._sent[key]
-                there = mirror.ask_for_listing(connection, path, thorough=False)
-                if there == as_sent if must_be_untouched else "" in there:  # an earlier turn may have moved it
+                if self._is_still_there(path, as_sent):
                     return path
+            _wait_for_the_clock(items)
             path = f"sandbox_inputs/{next(self._numbers)}/{name}"
             with connection.kept_alive():
-                self._on_held_back(files.send({path: source}, connection, connection.deadline()))
+                self._on_held_back(files.send_selected({path: items}, connection, connection.deadline()))
             as_sent = mirror.ask_for_listing(connection, path, thorough=False) if must_be_untouched else None
+        except files.NeverFits as error:
+            raise ValueError(f"{name!r} does not fit. {error.strerror}") from None
         except OSError as error:
             raise StepFailed("", f"{name!r} could not be sent to the sandbox. {error.strerror or error}") from None
         self._sent[key] = path, as_sent
         return path
+
+    def _is_still_there(self, path: str, as_sent: Listing | None) -> bool:
+        if as_sent is None:  # code may have changed it, but not moved it away
+            return self._connection.ask("exists", path, until=self._connection.deadline()) is True
+        return mirror.ask_for_listing(self._connection, path, thorough=False) == as_sent
 
     def _fetch(self, text: str, is_folder: bool) -> Path:
         match self._connection.ask("locate", text, until=self._connection.deadline()):
@@ -145,7 +174,7 @@ class FieldFiles:
         size, count = sum(each.size for each in listing.values()), sum(each.has_contents for each in listing.values())
         if size > self._bytes_left or count > self._files_left:
             raise ValueError(mirror.describe({name: mirror.TOO_MUCH}, parent))
-        if not mirror.is_safe(name):
+        if not mirror.is_safe(name) or git_folders.screen({name: listing[""]}).left_out:
             raise ValueError(f"{absolute!r:.200} has no name that the user's copy could take. Rename it.")
         self._bytes_left, self._files_left = self._bytes_left - size, self._files_left - count
         if not self._directory:
@@ -159,6 +188,13 @@ class FieldFiles:
             self._bytes_left, self._files_left = self._bytes_left + size, self._files_left + count
             raise ValueError(mirror.describe(problems, parent))
         return copy.target / name
+
+
+def _wait_for_the_clock(items: list[Item]) -> None:
+    """File times are coarse. After this, any further change gets another time."""
+    newest = max(max(item.status.st_ctime, item.status.st_mtime) for item in items)
+    if abs(time.time() - newest) < 2 * _CLOCK_TICK_SECONDS:
+        time.sleep(_CLOCK_TICK_SECONDS)
 
 
 def _is_within(path: str, top: str) -> bool:

@@ -2,9 +2,13 @@
 
 import contextlib
 import functools
+import itertools
+import logging
+import posixpath
+import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,13 +19,17 @@ from ..connection import Connection
 from ..log import logger
 from ..protocol.messages import Done
 from ..transfer import files
-from ..transfer.outputs import Outputs, some_of
-from ..transfer.sources import HostPath
+from ..transfer.outputs import Outputs
+from ..transfer.sources import IGNORED, LOCAL_TO_GIT, HostPath
 from .briefing import Briefing
 from .field_files import FieldFiles
 from .step import Step
 
 _MOST_NAMES = 10
+_EXPECTED = (IGNORED, LOCAL_TO_GIT)
+_MOST_PARTS_SEARCHED = 1000
+_LONGEST_ANSWER_SEARCHED = 100_000
+_may_name_a_file = re.compile(r"\S\.\d?[A-Za-z]").search
 
 
 class SessionFiles:
@@ -40,6 +48,10 @@ class SessionFiles:
     def after_step(self, step: Step, done: Done) -> str | None:
         """Save the step's outputs. Gives the trouble with them, if any."""
         is_final = done.outcome == "submitted" or dspy_internals.ends_call(step.caller, done.outcome == "value")
+        if step.caller:
+            self.fields.hold_inputs()
+        if is_final and step.is_read_by_model and done.outcome != "submitted":
+            self.fields.note_files_named_in(None)  # RLM will now ask for the answer in words
         trouble = self.outputs.fetch(done.outputs, is_final=is_final)
         if self.outputs.listing and not self.outputs.directory and not self._has_said_not_kept:
             self._has_said_not_kept = True
@@ -49,13 +61,24 @@ class SessionFiles:
     def warn_of_losses(self) -> None:
         self.outputs.warn_of_losses()
         names = [f"outputs/{name}" for name, entry in self.outputs.listing.items() if entry.has_contents]
-        if not self.outputs.directory and (lost := [name for name in names if not self.fields.has_fetched(name)]):
-            logger.warning("The sandbox was deleted with %s in it. To keep such files, set output_dir.", some_of(lost))
+        if self.outputs.directory:
+            saved = set(map(posixpath.basename, names))
+            at_risk = [name for name in self.fields.take_named() if posixpath.basename(name) not in saved]
+            fix = "have the model save them under outputs/"
+        else:
+            at_risk, fix = list(dict.fromkeys([*self.fields.take_named(), *names])), "set output_dir"
+        if lost := [name for name in at_risk if not self.fields.has_fetched(name)]:
+            advice = f"To keep such files, {fix}, or give the signature a File output."
+            logger.warning("The sandbox was deleted with %s in it. %s", files.some_of(lost), advice)
         self.outputs.forget()
 
 
 def with_paths_ready(step: Step, result: Any) -> Any:
-    """Prepare a step's result for DSPy's reading of `File` and `Directory` fields."""
+    """Prepare a step's result for DSPy's reading of `File` and `Directory` fields, and note the files that it names."""
+    if isinstance(result, FinalOutput) and step.is_read_by_model:
+        answer = "\n".join(_texts_in(result.output))[:_LONGEST_ANSWER_SEARCHED]
+        if _may_name_a_file(answer):
+            FieldFiles.current().note_files_named_in(answer)
     if step.caller is None:
         return result
     if isinstance(result, FinalOutput):
@@ -73,15 +96,30 @@ def with_paths_ready(step: Step, result: Any) -> Any:
     return result
 
 
+def _texts_in(answer: object) -> Iterator[str]:
+    """The first of them. An answer of very many parts is data, not a message."""
+    parts = [answer]
+    for part in itertools.islice(parts, _MOST_PARTS_SEARCHED):
+        if isinstance(part, str):
+            yield part[:_LONGEST_ANSWER_SEARCHED]
+        elif isinstance(part, (dict, list, tuple)):
+            parts += itertools.islice(part.values() if isinstance(part, dict) else part, _MOST_PARTS_SEARCHED)
+
+
 def _report_held_back(briefing: Briefing, held_back: dict[str, str]) -> None:
-    if held_back:
-        named = ", ".join(f"{name!r} ({why})" for name, why in held_back.items())
-        logger.warning("Not sent to the sandbox: %s. To send one, name it by itself.", named)
-        tell_of_held_back(briefing, held_back)
+    """What a clone would lack is to be expected, so it is no warning."""
+    for level, is_expected in ((logging.WARNING, False), (logging.INFO, True)):
+        if named := [f"{name!r} ({why})" for name, why in held_back.items() if (why in _EXPECTED) == is_expected]:
+            logger.log(
+                level, "Not sent to the sandbox: %s. Directory(path, include=[...]) sends one.", ", ".join(named)
+            )
+    tell_of_held_back(briefing, held_back)
 
 
 def tell_of_held_back(briefing: Briefing, held_back: dict[str, str]) -> None:
-    if named := [f"{name!r} ({why})" for name, why in held_back.items()]:
+    """Only some are named, so what is unexpected or near the top comes first."""
+    in_order = sorted(held_back.items(), key=lambda pair: (pair[1] in _EXPECTED, pair[0].count("/")))
+    if named := [f"{name!r} ({why})" for name, why in in_order]:
         rest = f" and {len(named) - _MOST_NAMES} more" if named[_MOST_NAMES:] else ""
         briefing.add(f"Left out of your files on purpose: {', '.join(named[:_MOST_NAMES])}{rest}.")
 

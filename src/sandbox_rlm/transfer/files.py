@@ -1,23 +1,40 @@
-"""Files between the host and the guest's working directory."""
+"""Files between the host and the guest's working directory.
 
+Theory of operation. Files go in batches. A batch's bytes are uploaded, the worker copies them into a staging folder,
+and the upload is deleted before the next begins. So the guest needs room for the files and one batch. Each part of a
+batch says where in its file it belongs, so if the worker dies the next one repeats the batch to the same effect. Only
+when all is there do the files get their real names. If anything fails before that, the staging folder is removed.
+"""
+
+import contextlib
 import errno
 import io
+import math
 import os
-import stat
-import tarfile
 import time
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath, PurePosixPath
-from typing import Any
+from typing import IO
 
 from ..connection import Connection
-from ..protocol.limits import MAX_OUTPUT_BYTES, MiB
+from ..log import logger
+from ..protocol.limits import MAX_OUTPUT_BYTES, KiB, MiB
 from ..protocol.lines import ProtocolError
-from .sources import HostPath, Item, joined, select
+from ..protocol.listing import FILE, FOLDER, LINK, Part
+from .sources import HostPath, Item, joined, select, with_clones
 from .uploads import PIECE, ChunkedUpload
 
 Source = str | os.PathLike[str] | bytes
 Span = tuple[str, int, int]  # a path, an offset and a length
+
+_SMALLEST_BATCH, _LARGEST_BATCH = 256 * KiB, 64 * MiB
+_MOST_PARTS = 5000  # in a batch
+_ENLARGE = "For more room, raise the backend's scratch_mb, or on a cloud use a template with a larger disk."
+
+
+class NeverFits(OSError):
+    """The files are larger than the guest's whole disk, so deleting others would not help."""
 
 
 def guest_path(path: object, *, may_be_root: bool = False) -> str:
@@ -52,28 +69,44 @@ def send(
     files: Mapping[str, Source], connection: Connection, until: float, folders: Sequence[str] = ()
 ) -> dict[str, str]:
     """Gives what was held back, by its name in the guest, and why."""
+    selected = {
+        name: source if isinstance(source, bytes) else list(select(_as_host_path(source), name))
+        for name, source in files.items()
+    }
+    return send_selected(selected, connection, until, folders)
+
+
+def send_selected(
+    selected: Mapping[str, bytes | list[Item]], connection: Connection, until: float, folders: Sequence[str] = ()
+) -> dict[str, str]:
+    """As `send`, for what `select` has already given. If it raises, the guest has none of it."""
     held_back: dict[str, str] = {}
-    if not (files or folders):
+    if not (selected or folders):
         return held_back
-    upload: Any = ChunkedUpload(connection, "files", until)
-    try:
-        with tarfile.TarFile(fileobj=upload, mode="w", copybufsize=MiB) as archive:
-            for folder in folders:
-                archive.addfile(_member(folder, tarfile.DIRTYPE))
-            # What is named by itself comes after the directory that holds it, and so takes its place.
-            for name, source in sorted(files.items(), key=lambda pair: len(PurePosixPath(pair[0]).parts)):
-                held_back.pop(name, None)
-                if isinstance(source, bytes):
-                    archive.addfile(_member(name, size=len(source)), io.BytesIO(source))
-                    continue
-                for item in select(_as_host_path(source), name):
-                    if item.held_back:
-                        held_back[joined(name, item.name)] = item.held_back
-                    _add(archive, joined(name, item.name), item)
-        connection.ask("unpack", upload.finish(), until=until)
-    finally:
-        upload.discard()  # only now: if the worker dies before it answers, the next one unpacks them again
+    with contextlib.ExitStack() as clones:
+        contents: dict[str, bytes | Item] = {}
+        # What is named by itself comes after the directory that holds it, and so takes its place.
+        for top, source in sorted(selected.items(), key=lambda pair: len(PurePosixPath(pair[0]).parts)):
+            held_back.pop(top, None)
+            if isinstance(source, bytes):
+                contents[top] = source
+                continue
+            held_back |= {joined(top, item.name): item.held_back for item in source if item.held_back}
+            if secrets := [joined(top, item.name) for item in source if item.is_committed_credential]:
+                logger.warning(
+                    "Sent to the sandbox as committed, though they look like credentials: %s.", some_of(secrets)
+                )
+            contents |= {joined(top, item.name): item for item in with_clones(source, clones) if item.is_sent}
+        delivery = _Delivery(connection, until)
+        delivery.check_room(sum(len(each) if isinstance(each, bytes) else each.size for each in contents.values()))
+        delivery.deliver(folders, contents)
     return held_back
+
+
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if names[most:] else ""
+    return ", ".join(f"{name!r:.200}" for name in names[:most]) + rest
 
 
 def read(path: str, connection: Connection) -> bytes:
@@ -109,36 +142,98 @@ def _as_host_path(source: str | os.PathLike[str]) -> HostPath:
     return source if isinstance(source, HostPath) else HostPath(Path(_host(source)))
 
 
-def _add(archive: tarfile.TarFile, name: str, item: Item) -> None:
-    if item.instead is not None:
-        archive.addfile(_member(name, size=len(item.instead)), io.BytesIO(item.instead))
-    elif item.held_back:
-        return
-    elif item.link:
-        link = _member(name, tarfile.SYMTYPE)
-        link.linkname = item.link
-        archive.addfile(link)
-    elif stat.S_ISDIR(item.status.st_mode):
-        archive.addfile(_member(name, tarfile.DIRTYPE))
-    else:
+class _Delivery:
+    """One `send`. See the theory above."""
+
+    def __init__(self, connection: Connection, until: float) -> None:
+        self._connection, self._until = connection, until
+        self._staging = f".sandbox-incoming-{uuid.uuid4().hex}"
+        self._batch_size = PIECE
+        self._parts: list[Part] = []
+        self._batch_start = 0  # in the upload
+        self._is_first_batch = True
+
+    def check_room(self, size: int) -> None:
+        """A small delivery does not ask, since it fails as quickly as it could find out."""
+        if size <= PIECE:
+            return
+        match self._connection.ask("room", until=self._until):
+            case [int(free), int(total)]:
+                needs = f"The files need {math.ceil(size / MiB):,} MiB"
+            case _:
+                raise ProtocolError("a malformed size of the disk")
+        if size + _SMALLEST_BATCH > total:
+            raise NeverFits(errno.ENOSPC, f"{needs}, and the sandbox's whole disk has {total // MiB:,} MiB. {_ENLARGE}")
+        if size + _SMALLEST_BATCH > free:
+            raise OSError(errno.ENOSPC, f"{needs}, and the sandbox's disk has {free // MiB:,} MiB free. {_ENLARGE}")
+        self._batch_size = max(_SMALLEST_BATCH, min((free - size) // 2, _LARGEST_BATCH))
+
+    def deliver(self, folders: Sequence[str], contents: Mapping[str, bytes | Item]) -> None:
+        self._upload = ChunkedUpload(self._connection, "files", self._until)
         try:
-            file = item.path.open("rb")
-        except FileNotFoundError:
-            if item.name:
-                return  # it went while we looked
-            raise ValueError(f"{name!r} no longer exists.") from None
-        except OSError as error:
-            raise ValueError(f"{name!r} cannot be read: {error.strerror}.") from None
-        with file:
-            status = os.fstat(file.fileno())
-            member = _member(name, size=status.st_size)
-            # By the whole seconds the guest tells these files from those that its code wrote.
-            member.mode, member.mtime = member.mode | status.st_mode & 0o111, int(status.st_mtime)
-            archive.addfile(member, file)
+            self._parts += [Part(folder, FOLDER) for folder in folders]
+            for name, each in contents.items():
+                self._add(name, each)
+            self._send_batch(is_last=True)
+            self._upload.finish()
+        except BaseException as error:
+            self._upload.discard()
+            if not self._connection.ended:
+                with contextlib.suppress(OSError):
+                    self._connection.ask("abandon", self._staging, until=self._until)
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC and "scratch_mb" not in str(error):
+                raise OSError(errno.ENOSPC, f"{str(error.strerror).removesuffix('.')}. {_ENLARGE}") from None
+            raise
+
+    def _add(self, name: str, item: bytes | Item) -> None:
+        if isinstance(item, bytes):
+            self._add_file(Part(name, FILE, length=len(item), modified=int(time.time())), io.BytesIO(item))
+        elif item.link:
+            self._parts.append(Part(name, LINK, link=item.link))
+        elif item.is_folder:
+            self._parts.append(Part(name, FOLDER))
+        elif file := _open(name, item):
+            with file:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(0)
+                is_executable = bool(item.status.st_mode & 0o111)
+                self._add_file(Part(name, FILE, 0, size, is_executable, int(item.status.st_mtime)), file)
+        if len(self._parts) >= _MOST_PARTS:
+            self._send_batch()
+
+    def _add_file(self, whole: Part, file: IO[bytes]) -> None:
+        offset = 0
+        while True:
+            room = self._batch_size - (self._upload.tell() - self._batch_start)
+            length = min(whole.length - offset, room, MiB)
+            data = file.read(length)
+            if len(data) < length:
+                raise ValueError(f"{whole.name!r} shrank while it was being sent. Send it once it is whole.")
+            self._upload.write(data)
+            self._parts.append(whole._replace(offset=offset, length=length))
+            offset += length
+            if offset == whole.length:
+                return
+            if length == room:
+                self._send_batch()
+
+    def _send_batch(self, is_last: bool = False) -> None:
+        # Once a file has its real name, a repeat of its last part would make a file of that part alone.
+        is_only = is_last and self._is_first_batch
+        parts = [list(part) for part in self._parts]
+        self._connection.ask("stage", self._staging, parts, self._upload.flush(), is_only, until=self._until)
+        self._upload.discard()  # only now: if the worker dies before it answers, the next one reads them again
+        self._parts, self._batch_start, self._is_first_batch = [], self._upload.tell(), False
+        if is_last and not is_only:
+            self._connection.ask("place", self._staging, until=self._until)
 
 
-def _member(name: str, kind: bytes = tarfile.REGTYPE, size: int = 0) -> tarfile.TarInfo:
-    member = tarfile.TarInfo(name)
-    member.type, member.size, member.mtime = kind, size, int(time.time())
-    member.mode = 0o755 if kind == tarfile.DIRTYPE else 0o644
-    return member
+def _open(name: str, item: Item) -> IO[bytes] | None:
+    try:
+        return item.path.open("rb") if item.instead is None else io.BytesIO(item.instead)
+    except FileNotFoundError:
+        if item.name:
+            return None  # it went while we looked
+        raise ValueError(f"{name!r} no longer exists.") from None
+    except OSError as error:
+        raise ValueError(f"{name!r} cannot be read: {error.strerror}.") from None

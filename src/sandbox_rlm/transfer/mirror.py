@@ -1,4 +1,8 @@
-"""Keeps a path on the host the same as a path in the guest. It makes only folders and regular files, only there."""
+"""Keeps a path on the host the same as a path in the guest. It writes only there.
+
+It makes folders, regular files, and links that stay inside. It writes only in folders that it made itself, so never
+through a link. `git_folders` says what of a repository's own files may come.
+"""
 
 import contextlib
 import errno
@@ -10,18 +14,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..connection import Connection
+from ..log import logger
 from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES, MiB
 from ..protocol.lines import ProtocolError
-from ..protocol.listing import FOLDER, UNFINISHED, UNUSABLE, WHOLE, Entry, Listing
-from .files import Span, read_spans
+from ..protocol.listing import FILE, FOLDER, LINK, UNFINISHED, UNUSABLE, WHOLE, Entry, Listing, is_inner_link
+from . import git_folders
+from .files import Span, read_spans, some_of
 from .sources import joined
 from .uploads import PIECE
 
 Problems = dict[str, str]  # by name in a listing: why, and what to do
 
-_MAX_FOLDER_DEPTH = 16
+_MAX_FOLDER_DEPTH = 40
 _FILES_PER_REQUEST = 500
-_KINDS = {FOLDER, *WHOLE, *UNFINISHED, *UNUSABLE}
+_KINDS = {FOLDER, LINK, *WHOLE, *UNFINISHED, *UNUSABLE}
 _IS_WINDOWS = os.name == "nt"
 # Windows gives these characters a meaning, drops a last dot or space, and takes these names for devices.
 _is_bad_on_windows = re.compile(
@@ -36,14 +42,16 @@ TOO_MUCH = f"the limit is {MAX_OUTPUT_BYTES // MiB} MiB and {MAX_OUTPUT_FILES:,}
 
 
 def ask_for_listing(connection: Connection, path: str, *, thorough: bool) -> Listing:
-    reply = connection.ask("list", path, thorough, until=connection.deadline())
+    keeps_links = not _IS_WINDOWS  # where making one takes a privilege
+    reply = connection.ask("list", path, thorough, keeps_links, until=connection.deadline())
     if type(reply) is not dict or len(reply) > 2 * (MAX_OUTPUT_FILES + 2):
         raise ProtocolError("a malformed listing of files")
     listing = {}
     for name, entry in reply.items():
-        match name, entry:
-            case str(), [str(kind), int(size), int(version), int() | None as checksum] if kind in _KINDS and size >= 0:
-                listing[name] = Entry(kind, size, version, checksum)
+        is_entry = type(entry) in (list, tuple) and 0 < len(entry) <= len(Entry._fields)
+        match name, Entry(*entry) if is_entry else None:
+            case str(), [str(kind), int(size), int(), int() | None, bool(), str()] if kind in _KINDS and size >= 0:
+                listing[name] = Entry(*entry)
             case _:
                 raise ProtocolError("a malformed listing of files")
     return listing
@@ -67,17 +75,24 @@ class Mirror:
         self.target = target
         self._connection, self._source = connection, source
         self._saved: dict[str, Entry] = {}  # by name on the host; it removes nothing else
+        self._screened = git_folders.Screened(set(), set())
 
     def update(self, listing: Listing) -> Problems:
         """Gives what could not be copied. An interruption loses nothing, since the next update does the rest."""
         problems: Problems = {}
-        wanted = dict(_admit(listing, problems))
+        before, screened = self._screened, git_folders.screen(listing)
+        wanted = dict(_admit({name: listing[name] for name in listing if name not in screened.left_out}, problems))
+        changed_role = screened.rewritten ^ before.rewritten  # its folder has become a repository, or ceased to be one
         for name in sorted(self._saved, reverse=True):  # a folder after what it holds
-            if name not in wanted or (listing[wanted[name]].kind == FOLDER) != (self._saved[name].kind == FOLDER):
+            if name not in wanted or name in changed_role or _form(listing[wanted[name]]) != _form(self._saved[name]):
                 self._remove(name)
-        stale = {name: listing[source] for name, source in wanted.items() if not self.has(name, listing[source])}
+        self._screened = screened
+        if left_out := sorted(screened.left_out - before.left_out):
+            logger.warning("Not copied from the sandbox, since git could be made to run code: %s.", some_of(left_out))
+        stale = [name for name, source in wanted.items() if not self.has(name, listing[source])]
+        stale.sort(key=lambda name: (name in screened.rewritten, name))
         until = self._connection.deadline()
-        for batch in _batches(dict(sorted(stale.items()))):
+        for batch in _batches({name: listing[wanted[name]] for name in stale}):
             try:
                 self._save(batch, wanted, until)
             except OSError:
@@ -90,9 +105,9 @@ class Mirror:
 
     def has(self, name: str, entry: Entry) -> bool:
         saved = self._saved.get(name)
-        if saved is None or (saved.size, saved.version) != (entry.size, entry.version):
-            return False
-        return entry.checksum in (None, saved.checksum) and os.path.exists(self.target / name)
+        if saved is None or (saved.size, saved.version, saved.link) != (entry.size, entry.version, entry.link):
+            return name in self._screened.left_out
+        return entry.checksum in (None, saved.checksum) and os.path.lexists(self.target / name)
 
     def _remove(self, name: str) -> None:
         with contextlib.suppress(OSError):  # the user has moved it, or put something of their own in it
@@ -106,7 +121,7 @@ class Mirror:
         starts = dict(zip(paths, read_spans(spans, self._connection, until) if spans else [], strict=True))
         for name, entry in batch.items():
             target, folder = self.target / name, name.rpartition("/")[0]
-            folder_is_taken = folder in sources and folder not in self._saved
+            folder_is_taken = folder and not (folder in self._saved and self._saved[folder].kind == FOLDER)
             # Only the disk knows which names it takes to be the same.
             if folder_is_taken or (name not in self._saved and os.path.lexists(target)):
                 raise OSError(errno.EEXIST, _NAME_TAKEN)
@@ -115,14 +130,19 @@ class Mirror:
             if entry.kind == FOLDER:
                 target.mkdir(exist_ok=True)
                 self._saved[name] = entry
+            elif entry.kind == LINK:
+                target.unlink(missing_ok=True)
+                target.symlink_to(entry.link)
+                self._saved[name] = entry
             else:
-                checksum = self._write(target, entry, starts[name], paths[name], until)
+                checksum = self._write(name, entry, starts[name], paths[name], until)
                 self._saved[name] = entry._replace(checksum=checksum)
 
-    def _write(self, target: Path, entry: Entry, start: bytes, source: str, until: float) -> int:
+    def _write(self, name: str, entry: Entry, start: bytes, source: str, until: float) -> int:
+        target, mode = self.target / name, 0o777 if entry.is_executable else 0o666
         partial, checksum = target.with_name(f".partial-{uuid.uuid4().hex}"), zlib.crc32(start)
         try:
-            with partial.open("wb") as file:
+            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
                 file.write(start)
                 for offset in range(PIECE, entry.size, PIECE):
                     [data] = read_spans([(source, offset, min(entry.size - offset, PIECE))], self._connection, until)
@@ -130,24 +150,39 @@ class Mirror:
                     checksum = zlib.crc32(data, checksum)
             if entry.kind in WHOLE and entry.checksum not in (None, checksum):
                 raise OSError(errno.EBUSY, "it changed while it was being copied")
+            if name in self._screened.rewritten:
+                git_folders.rewrite(partial, target)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
         return checksum
 
 
+def _form(entry: Entry) -> str:
+    """One form cannot be written over another."""
+    return FILE if entry.has_contents else entry.kind
+
+
+def _is_safe_link(name: str, target: str) -> bool:
+    parts = [part for part in target.split("/") if part not in ("", ".", "..")]
+    return not _IS_WINDOWS and is_inner_link(name, target) and all(map(is_safe, parts))
+
+
 def _admit(listing: Listing, problems: Problems) -> Iterator[tuple[str, str]]:
     """The name on the host and in the listing of all that can be copied. Small files come first."""
     files = folders = total = 0
     for name, entry in sorted(listing.items(), key=lambda pair: pair[1].size):
+        is_folder = entry.kind == FOLDER
         if entry.kind in UNUSABLE:
             problems[name] = UNUSABLE[entry.kind]
         elif not is_safe(name):
             problems[name] = _BAD_NAME
-        elif total + entry.size > MAX_OUTPUT_BYTES or (files if entry.has_contents else folders) >= MAX_OUTPUT_FILES:
+        elif entry.kind == LINK and not _is_safe_link(name, entry.link):
+            problems[name] = "it is a link to outside its folder. Replace it with a copy."
+        elif total + entry.size > MAX_OUTPUT_BYTES or (folders if is_folder else files) >= MAX_OUTPUT_FILES:
             problems[name] = TOO_MUCH
         else:
-            files, folders, total = files + entry.has_contents, folders + (not entry.has_contents), total + entry.size
+            files, folders, total = files + (not is_folder), folders + is_folder, total + entry.size
             yield f"{name}.unfinished" if entry.kind in UNFINISHED else name, name
 
 

@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 from ..connection import Connection
 from ..log import logger
 from ..protocol.listing import FILE, FOLDER, UNUSABLE, Listing
+from .files import some_of
 from .mirror import Mirror, Problems, ask_for_listing, describe, unfinished_in
 from .sources import joined
 
@@ -106,9 +106,3 @@ class Outputs:
             closed = {name: entry.version for name, entry in self._before_death.items() if entry.kind == FILE}
             self._doubtful |= {name: version for name, version in versions.items() if closed.get(name) != version}
             self._before_death = None
-
-
-def some_of(names: Iterable[str], most: int = 5) -> str:
-    names = list(names)
-    rest = f" and {len(names) - most} more" if names[most:] else ""
-    return ", ".join(f"{name!r:.200}" for name in names[:most]) + rest

@@ -1,33 +1,45 @@
-"""Decides what is sent of a file or a directory on the host. No error names a host path: a model may read it."""
+"""Decides what is sent of a file or a directory on the host. No error names a host path: a model may read it.
 
+Credentials and virtual environments stay behind. In a git work tree, at or below the directory, so does what git
+ignores, and `.git` is replaced by a clone. A committed file goes whatever its name, since the history holds it anyway.
+`exclude` keeps more behind, and `include` less. Where both match, `exclude` wins.
+"""
+
+import contextlib
 import fnmatch
 import glob
 import os
 import stat
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ..protocol.listing import is_inner_link
 from . import credentials
+from .repositories import Clone, GitError, Repository
 
+IGNORED = "ignored by git"
+LOCAL_TO_GIT = "only its stashes, reflogs, hooks and settings"
+_CREDENTIALS, _PRIVATE_KEY = "credentials", "a private key"
 _JUNCTION = 0xA0000003  # a link to a folder on Windows, which `lstat` calls a folder
 
 
 @dataclass(frozen=True, repr=False)
 class HostPath:
-    """What `File` and `Directory` have in common."""
+    """What `File` and `Directory` have in common. An older pickle lacks `include`, and gets the class's default."""
 
     path: Path
     exclude: tuple[str, ...] = ()
     follow_links: bool = False
+    include: tuple[str, ...] = ()
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def is_excluded(self, name: str) -> bool:
-        """A pattern with a slash in it is for the path below this directory, and any other for the last part."""
-        return any(_matches(name, pattern.rstrip("/")) for pattern in self.exclude)
+        return _matches_any(name, self.exclude)
 
 
 class Item(NamedTuple):
@@ -39,20 +51,46 @@ class Item(NamedTuple):
     link: str | None = None
     held_back: str | None = None  # why
     instead: bytes | None = None  # a part is held back, and this is sent
+    clone: Clone | None = None  # likewise, for a `.git`
+    is_committed_credential: bool = False
+
+    @property
+    def is_sent(self) -> bool:
+        return not self.held_back or self.instead is not None or self.clone is not None
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.status.st_mode) and not self.link
+
+    @property
+    def size(self) -> int:
+        """Of what is sent."""
+        if self.instead is not None:
+            return len(self.instead)
+        return 0 if self.link or self.is_folder else self.status.st_size
+
+    @property
+    def version(self) -> object:
+        """It changes whenever what is sent does. On Windows, ctime is when the file was made."""
+        if self.clone or self.is_folder:
+            return self.name, self.clone
+        return self.name, self.size, self.status.st_mtime_ns, self.status.st_ctime_ns, self.instead
 
 
-def select(source: HostPath, name: str) -> Iterator[Item]:
-    """Raises `ValueError`, which calls the source `name`, if something can be neither sent nor held back."""
-    root = Path(os.path.realpath(source.path))
-    pending: list[tuple[str, Path, tuple[Path, ...]]] = [("", root, ())]
+def select(source: HostPath, name: str, *, only_top: bool = False) -> Iterator[Item]:
+    """Each folder comes before what it holds. With `only_top`, no folder below the top is entered.
+
+    Raises `ValueError`, which calls the source `name`, if something can be neither sent nor held back.
+    """
+    selection = _Selection(source)
+    pending = [("", selection.root, _Surroundings())]
     while pending:
-        below, path, ancestors = pending.pop()
+        below, path, around = pending.pop()
         try:
-            item = _look_at(below, path, root, source) if below else Item("", root, root.stat())
-            if item.path in ancestors and not item.link:
-                raise ValueError("is a link to a folder that holds it. Leave it out with Directory(exclude=[...]).")
-            is_entered = stat.S_ISDIR(item.status.st_mode) and not (item.link or item.held_back)
-            children = sorted(os.listdir(item.path), reverse=True) if is_entered else []
+            item, inside = selection.look_at(below, path, around)
+            children = [] if inside is None or (only_top and below) else selection.children(item, inside)
+        except GitError as error:
+            raise ValueError(f"{joined(name, below)!r} is a git repository, and {error}") from None
         except OSError as error:
             if below and isinstance(error, FileNotFoundError) and not os.path.lexists(path):
                 continue  # it went while we looked, as lock files do
@@ -61,10 +99,23 @@ def select(source: HostPath, name: str) -> Iterator[Item]:
         except ValueError as error:
             raise ValueError(f"{joined(name, below)!r} {error}") from None
         yield item
-        ancestors = (*ancestors, item.path)
-        for child in children:
-            if not source.is_excluded(child_name := joined(below, child)):
-                pending.append((child_name, item.path / child, ancestors))
+        pending += reversed(children)
+
+
+def with_clones(items: Iterable[Item], cleanup: contextlib.ExitStack) -> Iterator[Item]:
+    """The items, with each clone made, and given as plain files. Those last until `cleanup` is closed."""
+    for item in items:
+        if not item.clone:
+            yield item
+            continue
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="sandbox-rlm-clone-")))
+        try:
+            item.clone.write(folder)
+        except GitError as error:
+            raise ValueError(f"{item.name!r} cannot be cloned: {error}") from None
+        yield Item(item.name, folder, folder.stat())
+        for path in sorted(folder.rglob("*")):
+            yield Item(joined(item.name, path.relative_to(folder).as_posix()), path, path.stat())
 
 
 def joined(top: str, below: str) -> str:
@@ -74,8 +125,9 @@ def joined(top: str, below: str) -> str:
 
 
 def why_held_back(path: Path) -> str | None:
+    """By its own name and contents, whatever git says of it."""
     if credentials.is_named_as_credential(path):
-        return "credentials"
+        return _CREDENTIALS
     if not path.exists():
         return None
     status = path.stat()
@@ -84,7 +136,143 @@ def why_held_back(path: Path) -> str | None:
         return "a virtual environment" if is_environment else None
     if not stat.S_ISREG(status.st_mode):
         return "not a regular file"
-    return "a private key" if credentials.holds_private_key(path, status.st_size) else None
+    return _PRIVATE_KEY if credentials.holds_private_key(path, status.st_size) else None
+
+
+class _Surroundings(NamedTuple):
+    """What a folder means for the things in it."""
+
+    ancestors: tuple[Path, ...] = ()
+    repository: Repository | None = None  # the nearest
+    top: str = ""  # the name of its work tree
+    sends_history: bool = False
+    is_included: bool = False  # so what git ignores goes too
+    held_back: str | None = None  # why it would have stayed, but for something committed or included in it
+
+
+class _Selection:
+    def __init__(self, source: HostPath) -> None:
+        self.root = Path(os.path.realpath(source.path))
+        self._source = source
+
+    def look_at(self, name: str, path: Path, around: _Surroundings) -> tuple[Item, _Surroundings | None]:
+        """The item, and if it is to be entered, the surroundings of what it holds."""
+        if not name:
+            item = Item("", path, path.stat())
+            return item, around if item.is_folder else None
+        item, repository = Item(name, path, path.lstat()), around.repository
+        in_repository = name.removeprefix(around.top).removeprefix("/")
+        is_included = _matches_any(name, self._source.include)
+        if repository and in_repository.lower() == ".git":
+            return self._git_folder(item, repository, around, is_included)
+        is_tracked = bool(repository and repository.tracks(in_repository))
+        is_committed = bool(repository and around.sends_history and repository.has_committed(in_repository))
+        if is_included:
+            why, around = None, around._replace(is_included=True, held_back=None)
+        elif repository and not around.is_included and repository.ignores(in_repository, path):
+            why = IGNORED
+        else:
+            why = around.held_back or why_held_back(path)
+
+        if stat.S_ISLNK(item.status.st_mode) or getattr(item.status, "st_reparse_tag", 0) == _JUNCTION:
+            if is_committed and is_inner_link(name, target := _text_of_link(path)):
+                return item._replace(link=target), None
+            item = item._replace(held_back=why) if why else self._link(item, is_included)
+            if item.held_back or item.link:
+                return item, None
+            around = _Surroundings(around.ancestors)  # what it leads to is no part of this repository
+        elif why and item.is_folder and (is_committed or any(self._included_in(item, self._source.include))):
+            around = around._replace(held_back=None if is_committed and why != _CREDENTIALS else why)
+        elif why and repository and is_committed and stat.S_ISREG(item.status.st_mode):
+            committed = repository.committed_if_changed(in_repository, path)
+            why = None if committed is None else "only its uncommitted changes"
+            return item._replace(held_back=why, instead=committed, is_committed_credential=True), None
+        elif why:
+            return item._replace(held_back=why), None
+
+        if item.is_folder:
+            return item, around
+        if not is_tracked and (clean := credentials.without_git_logins(item.path)) is not None:
+            return item._replace(held_back="only its tokens and passwords", instead=clean), None
+        return item, None
+
+    def children(self, item: Item, around: _Surroundings) -> list[tuple[str, Path, _Surroundings]]:
+        if item.clone:  # a pattern such as "config" or "logs" is not meant for git's own files
+            patterns = [pattern for pattern in self._source.include if "/" in pattern.rstrip("/")]
+            return [(name, path, around) for name, path in self._included_in(item, patterns)]
+        if item.path in around.ancestors:
+            raise ValueError("is a link to a folder that holds it. Leave it out with Directory(exclude=[...]).")
+        around = around._replace(ancestors=(*around.ancestors, item.path))
+        if os.path.lexists(item.path / ".git") and not around.held_back:
+            sends_history = not self._source.is_excluded(joined(item.name, ".git"))
+            around = _Surroundings(around.ancestors, Repository(item.path), item.name, sends_history)
+        names = {joined(item.name, child): child for child in sorted(os.listdir(item.path))}
+        return [(name, item.path / names[name], around) for name in names if not self._source.is_excluded(name)]
+
+    def _git_folder(
+        self, item: Item, repository: Repository, around: _Surroundings, is_included: bool
+    ) -> tuple[Item, _Surroundings | None]:
+        def must_stay(in_repository: str) -> bool:
+            """What is staged is in `.git` too, so the same must stay out of there."""
+            parts = in_repository.split("/")
+            for depth in range(len(parts), 0, -1):
+                name = joined(around.top, below := "/".join(parts[:depth]))
+                if self._source.is_excluded(name):
+                    return True
+                is_secret = why_held_back(item.path.parent / below) in (_CREDENTIALS, _PRIVATE_KEY)
+                if is_secret and not _matches_any(name, self._source.include):
+                    return not _matches_any(joined(around.top, in_repository), self._source.include)
+            return False
+
+        inside = _Surroundings(around.ancestors) if item.is_folder else None
+        if is_included and item.is_folder:
+            return item, inside
+        if clone := repository.clone(must_stay):
+            return item._replace(held_back=LOCAL_TO_GIT, clone=clone), inside
+        return item._replace(held_back="git finds no repository there"), None
+
+    def _link(self, item: Item, is_included: bool) -> Item:
+        """As a link, as something held back, or as what it points to."""
+        root, target = self.root, Path(os.path.realpath(item.path))
+        # Folders that the link shares with the source were chosen by the user.
+        on_the_way = [each for each in (target, *target.parents) if not root.is_relative_to(each)]
+        if not is_included and (why := next(filter(None, map(why_held_back, on_the_way)), None)):
+            return item._replace(held_back=f"a link to {why}")
+        if target.is_relative_to(root):
+            if any(self._source.is_excluded(each.relative_to(root).as_posix()) for each in on_the_way):
+                return item._replace(held_back="a link to something excluded")
+            if item.path == root / item.name and is_inner_link(item.name, text := _text_of_link(item.path)):
+                return item._replace(link=text)
+            return item._replace(link=Path(os.path.relpath(target, (root / item.name).parent)).as_posix())
+        if not self._source.follow_links:
+            raise ValueError(
+                "is a link to outside its directory. To send its target, pass Directory(path, follow_links=True). "
+                f"To leave it out, pass Directory(path, exclude=[{glob.escape(item.name)!r}])."
+            )
+        return Item(item.name, target, target.stat())
+
+    def _included_in(self, folder: Item, patterns: Sequence[str]) -> Iterator[tuple[str, Path]]:
+        """The outermost things in a folder that the patterns match."""
+        for parent, folders, files in os.walk(folder.path) if patterns else ():
+            above = joined(folder.name, "/".join(Path(parent).relative_to(folder.path).parts))
+            for child in sorted([*folders, *files]):
+                is_excluded = self._source.is_excluded(name := joined(above, child))
+                is_included = not is_excluded and _matches_any(name, patterns)
+                if (is_excluded or is_included) and child in folders:
+                    folders.remove(child)
+                if is_included:
+                    yield name, Path(parent, child)
+
+
+def _text_of_link(path: Path) -> str:
+    """Empty for one with a drive, which has no meaning in the guest."""
+    text = os.readlink(path)
+    return "" if os.path.splitdrive(text)[0] else text.replace(os.sep, "/")
+
+
+def _matches_any(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern with a slash in it is for the path below the directory, and any other for the last part."""
+    return any(_matches(name, pattern.rstrip("/")) for pattern in patterns)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -92,28 +280,3 @@ def _matches(name: str, pattern: str) -> bool:
         return fnmatch.fnmatchcase(name.rpartition("/")[2], pattern)
     pattern = pattern.removeprefix("./").removeprefix("/")
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern.replace("**/", ""))
-
-
-def _look_at(name: str, path: Path, root: Path, source: HostPath) -> Item:
-    status = path.lstat()
-    if why := why_held_back(path):
-        return Item(name, path, status, held_back=why)
-    if stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", 0) == _JUNCTION:
-        target = Path(os.path.realpath(path))
-        # Folders that the link shares with the source were chosen by the user.
-        on_the_way = [each for each in (target, *target.parents) if not root.is_relative_to(each)]
-        if why := next(filter(None, map(why_held_back, on_the_way)), None):
-            return Item(name, path, status, held_back=f"a link to {why}")
-        if target.is_relative_to(root):
-            if any(source.is_excluded(each.relative_to(root).as_posix()) for each in on_the_way):
-                return Item(name, path, status, held_back="a link to something excluded")
-            return Item(name, path, status, link=Path(os.path.relpath(target, (root / name).parent)).as_posix())
-        if not source.follow_links:
-            raise ValueError(
-                "is a link to outside its directory. To send its target, pass Directory(path, follow_links=True). "
-                f"To leave it out, pass Directory(path, exclude=[{glob.escape(name)!r}])."
-            )
-        path, status = target, target.stat()
-    if stat.S_ISREG(status.st_mode) and (clean := credentials.without_git_logins(path)) is not None:
-        return Item(name, path, status, held_back="only its tokens and passwords", instead=clean)
-    return Item(name, path, status)

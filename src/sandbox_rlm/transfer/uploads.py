@@ -59,18 +59,24 @@ class ChunkedUpload:
             if len(self._buffer) == self._piece:
                 self._send()
 
-    def finish(self) -> list[str]:
+    def flush(self) -> list[str]:
+        """The names of the pieces that have not been discarded, once all are on the guest's disk."""
         if self._buffer:
             self._send()
         self._wait_until_only(0)
-        self._span.end(bytes=self._written)
         return self._names
 
+    def finish(self) -> list[str]:
+        names = self.flush()
+        self._span.end(bytes=self._written)
+        return names
+
     def discard(self) -> None:
-        """Delete from the guest's disk what has been sent."""
+        """Delete from the guest's disk what has been sent so far."""
         while self._uploads:
             self._connection.finishes_by(self._uploads.popleft(), self._until)
         self._connection.discard(self._names)
+        self._names = []
 
     def _send(self) -> None:
         name, data, self._buffer = uuid.uuid4().hex, bytes(self._buffer), bytearray()
