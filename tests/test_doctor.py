@@ -13,6 +13,7 @@ from sandbox_rlm import backends
 from sandbox_rlm.cli import main
 from sandbox_rlm.doctor import Examination
 from tests.conftest import KEYS
+from tests.standins.support import warnings_in
 from tests.support import eventually, soon
 from tests.third_party import make_backend
 
@@ -24,6 +25,7 @@ CHECKS = [
     "tool call",
     "large input",
     "files",
+    "process pool",
     "import dspy",
     "network",
     "reconnection",
@@ -67,7 +69,7 @@ def having(status, results):
     return [name for name, result in results.items() if result.status == status]
 
 
-def test_a_healthy_backend_passes(doctor, backend, backend_name, standins):
+def test_a_healthy_backend_passes(doctor, backend, backend_name, standins, caplog):
     lease = ["--lease", "12s"] if backend_name == "kubernetes" else []  # a renewal there takes two runs of kubectl
     status, report, progress = doctor(backend_name, "--timeout", "4m", *lease)
     checks = {check["name"]: check for check in report["checks"]}
@@ -79,6 +81,8 @@ def test_a_healthy_backend_passes(doctor, backend, backend_name, standins):
     assert all(name in progress and (name in not_applicable or checks[name]["seconds"] >= 0) for name in CHECKS)
     assert report["versions"]["dspy"] == dspy.__version__ and "sandbox-rlm" in report["versions"]
     assert ("does not show" in checks["lease renewal"]["detail"]) == (backend_name == "superserve")
+    # A cold cache or a slow pod may be announced.
+    assert all(each.startswith(("Building packages", "Waiting")) for each in warnings_in(caplog))
     if provider := standins.get(backend_name):
         assert (provider.stats()["created"], provider.sandboxes()) == (1, [])
         assert provider.api_key not in json.dumps(report) + progress
@@ -96,7 +100,7 @@ def test_when_no_sandbox_can_be_had_the_rest_is_skipped(doctor, provider, monkey
     arguments = {"template": ["--template", "missing"], "quota": ["--timeout", "2s"]}.get(fault, [])
     status, report, progress = doctor(provider.name, *arguments)
     assert (status, report["passed"]) == (1, False)
-    assert [check["status"] for check in report["checks"]] == ["failed"] + ["skipped"] * 11
+    assert [check["status"] for check in report["checks"]] == ["failed"] + ["skipped"] * 12
     assert said in report["checks"][0]["detail"] and "What to do: " in progress
     assert wrong_key not in json.dumps(report) + progress
 
@@ -106,7 +110,7 @@ def test_a_template_without_python_is_named_and_its_sandbox_deleted(provider, ca
     assert main(["doctor", "--backend", provider.name, "--template", "no-python"]) == 1
     out = capsys.readouterr().out
     assert "FAILED   start" in out and "Python 3.10 or later" in out and "passed   deletion" in out
-    assert out.count("\nskipped") == 10 and provider.sandboxes() == []
+    assert out.count("\nskipped") == 11 and provider.sandboxes() == []
 
 
 def test_a_template_on_the_local_backend_is_a_message(capsys):

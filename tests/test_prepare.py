@@ -17,6 +17,7 @@ from sandbox_rlm.backends import resolve
 from sandbox_rlm.backends.base import CanSnapshot
 from sandbox_rlm.lifecycle import our_snapshots
 from sandbox_rlm.transfer.packages import Packages
+from tests.standins.support import warnings_in
 from tests.support import PROJECT, Scripted, error_of, eventually, run_rlm, terminal
 
 LOOK = "import os, six; [open('repo/a.txt').read(), started, hasattr(six, 'marked'), os.path.exists('left')]"
@@ -134,6 +135,38 @@ def test_a_copy_inherits_only_files_and_a_lost_answer_leaves_nothing(provider, w
         factory.prepare()
     assert not provider.snapshots()
     eventually(lambda: not provider.sandboxes())
+
+
+def test_a_quota_of_one_is_enough(provider, without_dspy, caplog):
+    provider.set(quota=1)
+    with SandboxInterpreter.factory(backend=provider.name, files={"a": b"1"}).prepare() as prepared:
+        for _ in range(2):
+            with prepared() as box:
+                assert box.execute("open('a').read()") == "1"
+    assert not warnings_in(caplog) and not provider.snapshots() and not provider.sandboxes()
+
+
+@pytest.mark.parametrize("provider", ["superserve"], indirect=True)
+@pytest.mark.parametrize("op", ["update", "activate", "pause"])
+def test_superserve_leaves_no_marker_whichever_request_fails(provider, without_dspy, op):
+    factory = SandboxInterpreter.factory(backend=provider.name)
+    provider.set(quota=1)
+    provider.fail(op, None, after_effect=True)
+    with factory.prepare() as prepared, prepared() as box:
+        assert box.execute("1") == 1 and len(provider.snapshots()) == 1
+    for after_effect in (False, True):
+        provider.fail(op, 400, after_effect=after_effect)
+        with terminal("Could not prepare"):
+            factory.prepare()
+    assert not provider.snapshots() and not provider.sandboxes()
+
+
+@pytest.mark.parametrize("provider", ["superserve"], indirect=True)
+def test_superserves_limit_on_snapshots_is_not_waited_for(provider, without_dspy):
+    provider.set(snapshot_quota=0)
+    with terminal("snapshot limit. Delete some snapshots"):
+        SandboxInterpreter.factory(backend=provider.name).prepare()
+    assert [request["op"] for request in provider.requests()].count("snapshot") == 1 and not provider.sandboxes()
 
 
 @pytest.mark.engines("docker", "podman", "gvisor")

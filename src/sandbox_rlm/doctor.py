@@ -5,13 +5,14 @@ import contextlib
 import copy
 import dataclasses
 import hashlib
+import logging
 import os
 import platform
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from .backends.base import Backend, BackendError, CanList, CanRenew, Sandbox, Sp
 from .interpreter import SandboxInterpreter
 from .keys import redact
 from .lifecycle import SESSION_TAG, until_one_ends
+from .log import logger
 from .protocol.limits import MiB
 
 Status = Literal["passed", "failed", "skipped", "n/a"]
@@ -32,6 +34,7 @@ _ADVICE = {
     "start": "Fix what the error names, and run this again. If the provider is only slow, raise --timeout.",
     "large input": _SLOW_LINK,
     "files": _SLOW_LINK,
+    "process pool": "Process pools need a /dev/shm that the guest can write to, and room for more processes.",
     "import dspy": "Check that uv can reach your package index from this machine, or use a template that has your "
     "version of DSPy. The first run downloads packages, so on a slow link raise --timeout.",
     "network": "Do not rely on network=False with this backend and template. Put the output of --json in a bug report.",
@@ -95,6 +98,7 @@ class Examination:
             "tool call": self._tool_call,
             "large input": self._large_input,
             "files": self._files,
+            "process pool": self._process_pool,
             "import dspy": self._import_dspy,
             "network": self._network,
             "reconnection": self._reconnection,
@@ -186,6 +190,11 @@ class Examination:
             raise _Failed("The file changed on its way.")
         return "1 MiB went each way intact."
 
+    def _process_pool(self) -> str:
+        code = "import multiprocessing\nwith multiprocessing.Pool(2) as pool: sizes = pool.map(abs, [-1, -2])\nsizes"
+        _expect("The pool's result", self._box.execute(code), [1, 2])
+        return "A pool of two processes ran."
+
     def _import_dspy(self) -> str:
         _expect("The guest's version of DSPy", self._box.execute("import dspy; dspy.__version__"), dspy.__version__)
         return f"DSPy {dspy.__version__}, as on the host."
@@ -202,16 +211,18 @@ class Examination:
             raise _NotApplicable("This backend's connection lasts as long as its sandbox.")
         self._box.tools["cut"] = self._watcher.cut_connection
         before = self._watcher.connections
-        _expect("The step's output", self._box.execute("print('before'); cut(); print('after')"), "before\nafter")
+        with self._causing_a_fault():
+            output = self._box.execute("print('before'); cut(); print('after')")
+            self._box.execute("pass")
+        _expect("The step's output", output, "before\nafter")
         _expect("The number of tool calls", self._watcher.cuts, 1)
-        self._box.execute("pass")
         if self._watcher.connections == before:
             raise _Failed("No new connection was made.")
         return "A step went on over a new connection."
 
     def _restart(self) -> str:
         self._box.execute("import os, json as module\nsurvivor = [os.getpid()]")
-        with contextlib.suppress(CodeExecutionError):
+        with self._causing_a_fault(), contextlib.suppress(CodeExecutionError):
             self._box.execute("os.kill(os.getpid(), 9)")
         _expect("Whether the worker is new", self._box.execute("survivor != [os.getpid()]"), True)
         _expect("The import", self._box.execute("module.__name__"), "json")
@@ -249,6 +260,19 @@ class Examination:
         if not self._comes_true(lambda: not exists()):
             raise _Failed(f"The sandbox is still {where}.")
         return f"The sandbox is no longer {where}."
+
+    @contextlib.contextmanager
+    def _causing_a_fault(self) -> Iterator[None]:
+        """Keep warnings about our own sandbox out of the log, since the check is what caused them."""
+
+        def is_news(record: logging.LogRecord) -> bool:
+            return record.levelno != logging.WARNING or self._box.session_id not in record.getMessage()
+
+        logger.addFilter(is_news)
+        try:
+            yield
+        finally:
+            logger.removeFilter(is_news)
 
     def _is_on_disk(self) -> bool:
         return os.path.exists(self._guest_directory or "")

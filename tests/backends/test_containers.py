@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import shutil
 import signal
 import socket
@@ -15,10 +16,13 @@ import uuid
 
 import psutil
 import pytest
+from dspy import CodeInterpreterError
 
 from sandbox_rlm import cli
+from sandbox_rlm.backends import KubernetesBackend
 from tests.engines import registry as test_registry
 from tests.faults import test_memory
+from tests.standins.support import warnings_in
 from tests.support import error_of, eventually, run_python, terminal
 
 not_on_a_cluster = pytest.mark.engines("docker", "podman", "gvisor")
@@ -125,6 +129,25 @@ def test_running_out_of_memory(contained, case):
     getattr(test_memory, case)(box)
 
 
+@pytest.mark.any_engine
+def test_process_pools_and_large_shared_memory_work(contained):
+    box = contained()
+    box("from multiprocessing import Pool, shared_memory")
+    assert box("with Pool(2) as pool: sizes = pool.map(abs, [-1, -2])\nsizes") == [1, 2]
+    box("block = shared_memory.SharedMemory(create=True, size=100 * 2**20); block.buf[:] = b'x' * block.size")
+    assert box("block.buf[-1]") == ord("x")
+
+
+@pytest.mark.engines("docker", "podman", "kubernetes")
+def test_full_scratch_space_and_shared_memory_leave_room_for_a_new_worker(contained):
+    box = contained(caps={"memory_mb": 400})
+    for path in ("/dev/shm/a", "/tmp/a"):
+        fill = f"with open({path!r}, 'wb', 0) as file:\n  while True: file.write(bytes(2**20))"
+        assert re.search("No space left|almost out of memory", error_of(box, fill))
+    assert "exit status 3" in error_of(box, "import os; os._exit(3)")
+    assert box("import os; os.path.getsize('/dev/shm/a')") == 150 * 2**20
+
+
 def test_killing_every_process_costs_no_more_than_a_worker(contained):
     box = contained({"double": lambda n: 2 * n})
     box("import os, time; x = [1]")
@@ -152,6 +175,12 @@ def test_a_cap_that_the_engine_ignores_is_reported_once(contained, tmp_path, mon
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     assert contained()("1") == contained()("1") == 1
     assert caplog.text.count("does not enforce every cap") == 1 and said in caplog.text
+
+
+@pytest.mark.engines("podman")
+def test_podmans_remote_client_says_that_it_cannot_choose_a_runtime(contained, monkeypatch, tmp_path):
+    monkeypatch.setenv("CONTAINER_HOST", f"unix://{tmp_path}/none")
+    fails_quickly(contained(caps={"runtime": "runc"}), "remote client.*containers.conf")
 
 
 @pytest.mark.engines("docker")
@@ -197,12 +226,13 @@ def test_nothing_outlives_the_host_whatever_the_guest_does(engine, how):
     eventually(lambda: not clients(sandbox_id))
 
 
-def test_a_step_outlasts_the_lease_and_an_idle_sandbox_does_not(engine, contained):
+def test_a_step_outlasts_the_lease_and_an_idle_sandbox_does_not(engine, contained, caplog):
     box = contained(sandbox_timeout=6)
     assert box("import time; time.sleep(9); 1") == 1
     eventually(lambda: box.sandbox_id not in engine.objects(), 30)
     with terminal("expired.*sandbox_timeout"):
         box("1")
+    assert not [warning for warning in warnings_in(caplog) if not warning.startswith("Waiting")]  # for a slow pod
 
 
 def test_a_step_survives_the_loss_of_its_exec_and_runs_once(contained):
@@ -246,6 +276,13 @@ def test_a_missing_image_and_one_without_python_say_so(contained, registry, capl
     with caplog.at_level(logging.WARNING):
         fails_quickly(contained(template=f"{registry}/slow/{uuid.uuid4().hex}"), "an image that has Python 3.10")
     assert "pulling" in caplog.text.lower()
+
+
+def advised_backend(box):
+    """The backend that the error from starting `box` tells the user to write."""
+    with pytest.raises(CodeInterpreterError) as raised:
+        box.start()
+    return eval(re.search(r"KubernetesBackend\(.*}\)", str(raised.value))[0], {"KubernetesBackend": KubernetesBackend})
 
 
 @not_on_a_cluster
@@ -297,6 +334,30 @@ class TestKubernetes:
             "requests": {"cpu": "100m", "memory": "100Mi"},
             "limits": {"cpu": "2", "memory": "4Gi"},
         }
+
+    def test_the_role_allows_exec_over_a_websocket(self, engine):
+        asked = subprocess.run(["kubectl", "auth", "can-i", "get", "pods", "--subresource=exec"], capture_output=True)
+        assert asked.stdout == b"yes\n"
+
+    def test_a_registry_that_fails_at_first_is_waited_for(self, contained, registry, caplog):
+        with terminal("an image that has Python 3.10"):  # so it was pulled
+            contained(template=f"{registry}/flaky/{uuid.uuid4().hex}").start()
+        assert "Could not pull" in caplog.text
+
+    def test_the_advice_on_a_limit_range_makes_it_start(self, engine, contained, interpreters, request):
+        limits = {"limits": [{"type": "Container", "min": {"cpu": "50m", "memory": "64Mi"}}]}
+        limit_range = {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "least"}, "spec": limits}
+        engine.cluster.admin("create", "--filename=-", input=json.dumps(limit_range))
+        request.addfinalizer(functools.partial(engine.ask, "delete", "limitrange", "least"))
+        assert interpreters(backend=advised_backend(contained()))("1") == 1
+
+    def test_the_advice_on_assigned_user_ids_leaves_ours_out(self, engine, contained, interpreters, request):
+        engine.cluster.require_user(user := 1000650000)
+        request.addfinalizer(lambda: engine.cluster.require_user(None))
+        backend = advised_backend(contained())
+        assert backend.pod["spec"]["securityContext"] == {"runAsUser": None, "runAsGroup": None}
+        backend.pod["spec"]["securityContext"]["runAsUser"] = user  # as OpenShift would now
+        assert interpreters(backend=backend)("import os; open('a', 'w').close(); os.getuid()") == user
 
     def test_a_full_quota_is_waited_for(self, engine, contained, caplog, request):
         eventually(lambda: not engine.objects(), 60)

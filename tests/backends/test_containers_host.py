@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_rlm import SandboxInterpreter
-from sandbox_rlm.backends import DockerBackend, KubernetesBackend, PodmanBackend, Throttled
-from sandbox_rlm.backends.containers import scripts
+from sandbox_rlm.backends import DockerBackend, KubernetesBackend, PodmanBackend, Spec, Throttled
+from sandbox_rlm.backends.containers import manifests, scripts
 from sandbox_rlm.backends.containers.program import Program, ignore
 from sandbox_rlm.backends.containers.quota import Quota
 from tests.support import terminal
@@ -41,6 +41,17 @@ def test_a_missing_program_is_named(kind, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with terminal("no `(docker|podman|kubectl)` on the PATH. Install it"):
         SandboxInterpreter(backend=backend).start()
+
+
+def test_pod_settings_can_allow_eviction_and_replace_our_shared_memory():
+    mount = {"name": "own", "mountPath": "/dev/shm"}
+    settings = {
+        "metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": None}},
+        "spec": {"containers": [{"name": "sandbox", "volumeMounts": [mount]}]},
+    }
+    pod = manifests.pod(KubernetesBackend(), Spec(None, False, {}, 60, {}), settings)
+    assert pod["metadata"]["annotations"] == {}
+    assert pod["spec"]["containers"][0]["volumeMounts"] == [{"name": "scratch", "mountPath": "/tmp"}, mount]
 
 
 def test_a_program_gets_its_arguments_and_input_unchanged_and_can_be_killed():

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
-import logging
+import gc
+import importlib
 import os
+import re
+import shutil
 import time
 import warnings
+from importlib import metadata
 
 import psutil
 import pytest
@@ -13,8 +17,8 @@ import pytest
 from sandbox_rlm import E2BInterpreter
 from sandbox_rlm.backends import E2BBackend, SuperserveBackend
 from sandbox_rlm.backends.base import DiskFull, SandboxGone, Spec, TryAgain
-from tests.standins.support import eventually, in_loop
-from tests.support import terminal
+from tests.standins.support import eventually, in_loop, warnings_in
+from tests.support import run_python, terminal
 
 BACKENDS = {"e2b": E2BBackend, "superserve": SuperserveBackend}
 ECHO = ["-uc", "import os\nprint('ready')\nwhile data := os.read(0, 65536): os.write(1, data)"]
@@ -137,6 +141,44 @@ async def test_an_allow_list_reaches_its_names_and_nothing_else(provider):
             assert [provider.reach(sandbox.id, host) for host in hosts] == expected
 
 
+def test_a_later_sdk_without_a_private_name_fails_at_once_with_both_versions(provider, tmp_path):
+    name = {"e2b": "_queue", "superserve": "_ws"}[provider.name]
+    [installed] = importlib.import_module(provider.name).__path__
+    for module in shutil.copytree(installed, tmp_path / provider.name).rglob("command*.py"):
+        module.write_text(re.sub(rf"\bself\.{name}\b", "self._renamed", module.read_text("utf-8")), "utf-8")
+    script = """
+        import sys; sys.path.insert(0, sys.argv[2])
+        import sandbox_rlm
+        try: sandbox_rlm.SandboxInterpreter(backend=sys.argv[1]).start()
+        except Exception as error: print(error)
+    """
+    said = run_python(script, provider.name, str(tmp_path))
+    assert f"cannot use {provider.name} {metadata.version(provider.name)}" in said and f"has no {name}." in said
+    assert f"pip install {provider.name}=={BACKENDS[provider.name].tested_sdk_version}" in said
+    assert [request["op"] for request in provider.requests()].count("run") == 1
+
+
+@only_e2b
+def test_e2b_behind_a_proxy_that_buffers_requests_names_it(cloud, provider, monkeypatch, caplog):
+    monkeypatch.setattr("sandbox_rlm.connection.transport._ATTACH_SECONDS", 1)
+    provider.set(buffers_requests=True)
+    with terminal("proxy that buffers request bodies"):
+        cloud(start_timeout=3).start()
+    assert "proxy that buffers request bodies" in warnings_in(caplog)[0]
+
+
+@only_e2b
+def test_e2b_logs_no_traceback_when_it_is_shut_down_while_reconnecting(cloud, provider, caplog):
+    box = cloud()
+    box("1")
+    provider.fail("run", "ok", delay=5)
+    provider.drop_streams()
+    asyncio.run(eventually(lambda: [request["op"] for request in provider.requests()].count("run") == 2))
+    box.shutdown()
+    gc.collect()  # which is when asyncio reports a task's error
+    assert [record.name for record in caplog.records] == ["sandbox_rlm"]
+
+
 @only_e2b
 @in_loop
 async def test_e2b_attempts_with_one_key_share_a_sandbox(provider):
@@ -186,6 +228,16 @@ async def test_superserve_leaves_a_paused_sandbox_paused(provider):
 
 
 @only_superserve
+def test_superserve_names_a_spent_allowance_in_mid_step_and_at_the_next_start(cloud, provider):
+    box = cloud({"spend": lambda: provider.set(allowance_is_spent=True)})
+    with terminal("when its allowance is spent"):
+        box("import time; spend(); time.sleep(60)")
+    with terminal("allowance is spent. Wait until it resets"):
+        cloud().start()
+    assert [request["status"] for request in provider.requests() if request["op"] == "create"] == [201, 402]
+
+
+@only_superserve
 @in_loop
 async def test_superserve_takes_no_rules_or_timeout_from_a_snapshot(provider):
     async with sandbox_of(provider, network=True, snapshot="made offline") as sandbox:
@@ -200,7 +252,7 @@ def test_superserve_starts_quietly_before_it_is_active_and_runs_process_pools(cl
     assert cloud().execute(code, {"data": "x" * 2**20}) == [2**20]
     statuses = [request["status"] for request in provider.requests() if request["op"] == "network"]
     assert (statuses[0], statuses[-1]) == (409, 204)
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert not warnings_in(caplog)
 
 
 @only_superserve

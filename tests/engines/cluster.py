@@ -7,6 +7,8 @@ import subprocess
 import uuid
 from urllib.parse import urlsplit
 
+from sandbox_rlm.backends import KubernetesBackend, Spec
+from sandbox_rlm.backends.containers import manifests
 from tests.engines.forward import Forwarder
 from tests.support import PROJECT, eventually
 
@@ -60,6 +62,31 @@ class Cluster:
 
     def objects(self):
         return self.admin("get", "jobs,pods", "-oname")
+
+    def require_user(self, user):
+        """Refuse a pod that asks for another user id, in OpenShift's words and at its length. `None` ends that."""
+        kinds = ["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"]
+        self.admin("delete", ",".join(kinds), self.namespace, "--ignore-not-found")
+        if user is None:
+            return
+        refusal = f".containers[0].runAsUser: Invalid value: must be in the ranges: [{user}, {user}]"
+        others = ', provider "other": Forbidden: not usable by user or serviceaccount' * 20
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+        check = {
+            "expression": f"object.spec.securityContext.?runAsUser.orValue({user}) == {user}",
+            "message": f"unable to validate against any security context constraint: [{refusal}{others}]",
+            "reason": "Forbidden",
+        }
+        here = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": self.namespace}}}
+        policy = {"matchConstraints": {"resourceRules": [rule], **here}, "validations": [check]}
+        binding = {"policyName": self.namespace, "validationActions": ["Deny"]}
+        for kind, spec in zip(kinds, [policy, binding], strict=True):
+            head = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": self.namespace}}
+            self.admin("create", "--filename=-", input=json.dumps({**head, "spec": spec}))
+        pod = manifests.pod(KubernetesBackend(), Spec(None, True, {}, 60, {}), {"metadata": {"name": "probe"}})
+        probe = [*self._admin, "create", "--dry-run=server", "--filename=-"]
+        options = {"input": json.dumps({"apiVersion": "v1", "kind": "Pod", **pod}), "env": self._admin_env}
+        eventually(lambda: refusal in subprocess.run(probe, capture_output=True, text=True, **options).stderr)
 
     def set_quota(self, pods):
         self.admin("delete", "quota", "pods", "--ignore-not-found")

@@ -1,4 +1,7 @@
-"""registry PORT: an image registry on loopback. Any image named slow/... takes seconds to pull, and has no Python."""
+"""registry PORT: an image registry on loopback, whose images have no Python.
+
+Any image named slow/... takes seconds to pull. For one named flaky/..., connections are cut for the first few seconds.
+"""
 
 import gzip
 import hashlib
@@ -13,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 SECONDS = 8
 TYPES = "application/vnd.docker"
 blobs = {}
+first_asked = {}
 
 
 def store(kind, data):
@@ -52,8 +56,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         name, _, reference = self.path.rpartition("/")
+        is_flaky = name.startswith("/v2/flaky/") and name.endswith("/manifests")
+        if is_flaky and time.monotonic() < first_asked.setdefault(name, time.monotonic()) + SECONDS / 2:
+            return
         status, kind, body = 200, "application/json", b"{}"
-        if name.startswith("/v2/slow/") and name.endswith("/manifests"):
+        if name.startswith(("/v2/slow/", "/v2/flaky/")) and name.endswith("/manifests"):
             found = manifest(name)
             kind, body = found["mediaType"], json.dumps(found).encode()
         elif body := blobs.get(reference, body if self.path == "/v2/" else None):

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from sandbox_rlm import SandboxInterpreter
+from tests.standins.support import warnings_in
 from tests.support import Scripted, eventually, run_python, run_rlm, soon, terminal
 
 
@@ -38,7 +39,7 @@ def test_steps_send_no_renewals(cloud, provider):
 
 
 @pytest.mark.once
-def test_a_sandbox_lives_for_sandbox_timeout_after_its_last_step(cloud, provider):
+def test_a_sandbox_lives_for_sandbox_timeout_after_its_last_step(cloud, provider, caplog):
     box = cloud(sandbox_timeout=2)
     box("x = 1")
     time.sleep(1)
@@ -46,7 +47,7 @@ def test_a_sandbox_lives_for_sandbox_timeout_after_its_last_step(cloud, provider
     eventually(lambda: not provider.sandboxes())
     with terminal("expired after 2 s without a step.*sandbox_timeout"):
         box("x")
-    assert provider.stats()["created"] == 1
+    assert provider.stats()["created"] == 1 and not warnings_in(caplog)
 
 
 def test_the_sdks_default_command_timeout_does_not_apply(cloud, provider):

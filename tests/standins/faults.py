@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 CONTROL_OPS = {"create", "info", "renew", "network", "delete", "list", "activate"}
-CONTROL_OPS |= {"snapshot", "list_snapshots", "delete_snapshot"}
+CONTROL_OPS |= {"update", "pause", "snapshot", "list_snapshots", "delete_snapshot"}
 DATA_OPS = {"run", "send", "output", "upload", "health", "processes", "signal"}
 """Requests, except that "send" is also a piece of a process's input, and "output" is a piece of its output."""
 OPS = CONTROL_OPS | DATA_OPS

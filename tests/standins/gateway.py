@@ -38,7 +38,7 @@ class Gateway:
 
         async def route(request):
             try:
-                if not streamed_body:
+                if not streamed_body or self.provider.switches.buffers_requests:
                     await request.read()
             except ConnectionError:
                 return web.Response(status=400)

@@ -140,19 +140,26 @@ class Provider:
         tagged = [machine for machine in machines if (tags or {}).items() <= machine.metadata.items()]
         return sorted(tagged, key=lambda machine: -machine.created)
 
+    def running(self):
+        return [machine for machine in self.existing() if machine.state == "running"]
+
     def lookup(self, sandbox_id):
         return None if sandbox_id in self._deletions else self.machines.get(sandbox_id)
 
     def create(self, request, template, metadata, env):
         self._limit_rate()
-        if self.switches.quota is not None and len(self.existing()) >= self.switches.quota:
-            raise Refusal(429, *self.quota_refusal)
+        self.require_room()
         machine = self._add(template, metadata, env, request[ENTRY]["body"])
         self.counters["created"] += 1
         self.write_log(*metadata.values(), *env)  # Of the environment, only the names.
         self.record("create", json.dumps(machine.request, ensure_ascii=False).encode())
         request[ENTRY]["sandbox"] = machine.id
         return machine
+
+    def require_room(self):
+        """For one more running sandbox."""
+        if self.switches.quota is not None and len(self.running()) >= self.switches.quota:
+            raise Refusal(429, *self.quota_refusal)
 
     def _limit_rate(self):
         """A token bucket that holds one second's worth."""

@@ -29,6 +29,7 @@ RESOLVERS = ["1.1.1.1", "8.8.8.8"]
 DAY = 24 * 3600
 MAX_PAGE = 200
 SILENCE_AFTER_PAUSE = 0.3
+PAUSING_SECONDS = 0.2
 ERROR_CODES = {400: "bad_request", 401: "unauthorized", 404: "not_found", 409: "conflict", 429: "rate_limited"}
 SETTINGS = {
     "timeout_seconds": int,
@@ -60,6 +61,7 @@ class Superserve(Provider):
                 web.patch("/sandboxes/{id}", control(name_update, self._update)),
                 web.delete("/sandboxes/{id}", control("delete", self._delete)),
                 web.post("/sandboxes/{id}/activate", control("activate", self._activate)),
+                web.post("/sandboxes/{id}/pause", control("pause", self._pause)),
                 web.post("/sandboxes/{id}/snapshot", control("snapshot", self._snapshot)),
                 web.get("/sandboxes/{id}/snapshots", control("list_snapshots", self._list_snapshots)),
                 web.delete("/snapshots/{snapshot}", control("delete_snapshot", self._delete_snapshot)),
@@ -77,6 +79,17 @@ class Superserve(Provider):
             **through_proxy(proxy_port),
             **trusting(authority, self.scratch),
         }
+
+    def set(self, switches):
+        super().set(switches)
+        if self.switches.allowance_is_spent:
+            for machine in self.running():
+                self.end_lease(machine)
+
+    def require_room(self):
+        is_spent = self.switches.allowance_is_spent
+        require(not is_spent, "no compute is left for today", 402, "free_allowance_exhausted")
+        super().require_room()
 
     def error_body(self, refusal):
         code = refusal.code or ERROR_CODES.get(refusal.status, "internal_error")
@@ -152,9 +165,22 @@ class Superserve(Provider):
     async def _activate(self, request, body):
         machine = self._find(request)
         if machine.state == "paused":
+            self.require_room()
             machine.resume()
             self._schedule_pause(machine)
         return web.json_response({**describe(machine), "access_token": machine.token})
+
+    async def _pause(self, request, body):
+        """It takes a while, and the sandbox keeps its place in the quota meanwhile."""
+        machine = self._find(request)
+        require(machine.state == "running", "Sandbox is not in a valid state", 409)
+        if request.headers.get("Prefer") == "respond-async":
+            machine.set_timer(time.time() + PAUSING_SECONDS, self.end_lease)
+            return web.json_response({"status": "pausing"}, status=202)
+        await asyncio.sleep(PAUSING_SECONDS)
+        if machine.state == "running":
+            self.end_lease(machine)
+        return web.Response(status=204)
 
     async def _delete(self, request, body):
         await self.delete(self._find(request))
@@ -177,6 +203,8 @@ class Superserve(Provider):
         if snapshot_id in self.snapshots:
             await self.snapshots[snapshot_id].taken
             return web.json_response(describe_snapshot(self.snapshots[snapshot_id]))
+        has_room = len(self.snapshots) < self.switches.snapshot_quota
+        require(has_room, "team has reached its snapshot limit", 429, "too_many_snapshots")
         snapshot = await self.take_snapshot(self._find(request), snapshot_id, body.get("name"))
         return web.json_response(describe_snapshot(snapshot), status=201)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import time
 
 
@@ -18,3 +19,8 @@ async def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         await asyncio.sleep(0.01)
+
+
+def warnings_in(caplog):
+    """From any logger, and errors too."""
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]

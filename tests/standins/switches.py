@@ -12,7 +12,13 @@ class Switches:
     chunk: int = 32 * 1024
     """The largest piece of process output, in bytes."""
     quota: int | None = None
-    """How many sandboxes may exist at once."""
+    """How many sandboxes may exist at once, not counting paused ones."""
+    snapshot_quota: int = 100
+    """How many snapshots Superserve keeps."""
+    allowance_is_spent: bool = False
+    """Superserve starts nothing, and ends the lease of each sandbox that is running when this is set."""
+    buffers_requests: bool = False
+    """A proxy holds each request back until its body has ended."""
     creates_per_second: float | None = None
     lifetime_cap: float | None = None
     """Seconds that an E2B sandbox (an hour if None) or a Superserve session (twelve) may last."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from typing import Any, ClassVar
 
 from ..keys import ApiKey, redact
@@ -24,6 +25,7 @@ class CloudBackend:
 
     name: str
     key_variable: ClassVar[str]
+    tested_sdk_version: ClassVar[str]
 
     def __init__(self, api_key: str | None, allow_out: Sequence[str] | None) -> None:
         if not isinstance(api_key, str | None):
@@ -45,6 +47,15 @@ class CloudBackend:
                 f"The {self.name} backend needs its SDK ({error}). Run `pip install {self.name}`, "
                 f"or `pip install '.[{self.name}]'` in a clone of sandbox-rlm."
             ) from None
+
+    def sdk_private(self, owner: object, name: str) -> Any:
+        """A private attribute of one of the SDK's objects. Any release may drop it, and no retry would help."""
+        if not hasattr(owner, name):
+            raise BackendError(
+                f"sandbox-rlm cannot use {self.name} {metadata.version(self.name)}, whose {type(owner).__name__} has "
+                f"no {name}. Run `pip install {self.name}=={self.tested_sdk_version}`, or upgrade sandbox-rlm."
+            )
+        return getattr(owner, name)
 
     def _key(self) -> str:
         key = self._api_key.reveal()

@@ -39,6 +39,7 @@ class E2BBackend(CloudBackend):
 
     name = "e2b"
     key_variable = "E2B_API_KEY"
+    tested_sdk_version = "2.68.0"
 
     def __init__(
         self,
@@ -132,6 +133,10 @@ class _E2BSandbox(Sandbox):
         "For more memory, pass the template= of one built with a larger memory_mb, "
         "or backend=E2BBackend(memory_mb=...) if your template allows resizing."
     )
+    silence_advice = (
+        "Input goes to E2B as one long request, so none arrives through a proxy that buffers request bodies. "
+        "If you use a proxy, turn its buffering off, or add the sandboxes' domain to NO_PROXY."
+    )
 
     def __init__(self, backend: E2BBackend, sandbox: "e2b.AsyncSandbox") -> None:
         self.id = sandbox.sandbox_id
@@ -152,12 +157,13 @@ class _E2BSandbox(Sandbox):
                 background=True,
                 stdin=True,
                 timeout=0,  # or the process is killed after 60 s
+                request_timeout=0,  # the caller has a limit, and cancelling the SDK's logs a traceback on Python 3.11
                 retain_output=False,
                 on_stdout=lambda text: on_stdout(text.encode()),
                 on_stderr=lambda text: on_stderr(text.encode()),
             )
             # Not `send_stdin`: E2B keeps the body of each such request in its logs.
-            self._process = _Process(output, self._sandbox.commands.stream_input(output.pid, timeout=0))
+            self._process = _Process(self._backend, output, self._sandbox.commands.stream_input(output.pid, timeout=0))
         if not is_first:
             self._cleanup = asyncio.create_task(self._kill_all_but(output.pid))
 
@@ -207,24 +213,27 @@ class _Process:
     way to learn of either sooner, so this reads its `_queue` and `_task`.
     """
 
-    def __init__(self, output: "e2b.AsyncCommandHandle[None]", input: "e2b.AsyncCommandInputHandle") -> None:
+    def __init__(
+        self, backend: E2BBackend, output: "e2b.AsyncCommandHandle[None]", input: "e2b.AsyncCommandInputHandle"
+    ) -> None:
         self._output = output
         self._input = input
+        self._queue: asyncio.Queue[bytes] = backend.sdk_private(input, "_queue")
+        self._writer: asyncio.Task[None] = backend.sdk_private(input, "_task")
         self._queued_bytes = 0
         self._exit = asyncio.create_task(self._read_until_exit())
 
     async def send(self, data: bytes) -> None:
-        queue, writer = self._input._queue, self._input._task
-        while self._queued_bytes > _MAX_QUEUED_BYTES and not queue.empty() and not writer.done():
-            await asyncio.wait([writer], timeout=0.01)
-        if writer.done():
+        while self._queued_bytes > _MAX_QUEUED_BYTES and not self._queue.empty() and not self._writer.done():
+            await asyncio.wait([self._writer], timeout=0.01)
+        if self._writer.done():
             await self.wait()  # which raises, unless the process has simply ended
         else:
-            self._queued_bytes = len(data) + (0 if queue.empty() else self._queued_bytes)
+            self._queued_bytes = len(data) + (0 if self._queue.empty() else self._queued_bytes)
             await self._input.send(data)
 
     async def wait(self) -> str:
-        await asyncio.wait([self._exit, self._input._task], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([self._exit, self._writer], return_when=asyncio.FIRST_COMPLETED)
         if not self._exit.done():
             try:
                 await self._input.close()  # raises the stream's failure
@@ -238,7 +247,7 @@ class _Process:
         return self._exit.result()
 
     async def disconnect(self) -> None:
-        await cancel(self._exit, self._input._task)
+        await cancel(self._exit, self._writer)
         await self._output.disconnect()
 
     async def _read_until_exit(self) -> str:

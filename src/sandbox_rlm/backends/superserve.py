@@ -1,4 +1,10 @@
-"""Superserve, through its SDK."""
+"""Superserve, through its SDK.
+
+Snapshots. Superserve lists snapshots only by the id of the sandbox that they came from, and forgets a sandbox once it
+is deleted. A snapshot whose host was killed could then never be found. So the source sandbox is kept as the snapshot's
+*marker*. It is tagged with the snapshot's name, paused so that it takes none of the quota, and deleted with the
+snapshot.
+"""
 
 import asyncio
 import contextlib
@@ -21,9 +27,12 @@ _GRACE_SECONDS, _SWEEP_SECONDS = 60, 30
 _PAGE = 100
 _RESOLVERS = [ipaddress.ip_address("1.1.1.1"), ipaddress.ip_address("8.8.8.8")]
 _ACTIVATION_SECONDS = 10
+_ALLOWANCE_ENDS_SANDBOXES = "Superserve stops all of an account's sandboxes when its allowance is spent."
 _MARKER = {"sandbox_rlm_marker": "1"}
 # Process pools keep their semaphores in /dev/shm, which Superserve's guests lack.
 _MAKE_SHM = "[ -d /dev/shm ] || mkdir -m 1777 /dev/shm 2>/dev/null"
+
+_markers: set[str] = set()  # the ids of this process's own, which outlive their sessions
 
 
 class SuperserveBackend(CloudBackend):
@@ -31,6 +40,7 @@ class SuperserveBackend(CloudBackend):
 
     name = "superserve"
     key_variable = "SUPERSERVE_API_KEY"
+    tested_sdk_version = "0.11.5"
 
     def __init__(
         self, *, api_key: str | None = None, snapshot: str | None = None, allow_out: Sequence[str] | None = None
@@ -69,24 +79,23 @@ class SuperserveBackend(CloudBackend):
         return list({info.id: Listing(info.id, info.metadata, info.created_at) for info in found}.values())
 
     def delete(self, sandbox_id: str) -> None:
-        with self.translating():
-            self._sdk().Sandbox.kill_by_id(sandbox_id, api_key=self._key())
+        if sandbox_id not in _markers:
+            with self.translating():
+                self._sdk().Sandbox.kill_by_id(sandbox_id, api_key=self._key())
 
     def take_snapshot(self, sandbox_id: str, name: str, read_only: Sequence[str], timeout: float) -> str:
-        """Superserve lists snapshots only by the id of their sandbox, and forgets a deleted sandbox.
-
-        So that id is first written on a marker: an empty sandbox that pauses itself, and goes with the snapshot.
-        """
-        sdk, tags = self._sdk(), {**_MARKER, "snapshot": name, "source": sandbox_id}
+        sdk = self._sdk()
         if not hasattr(sdk, "Snapshot"):
             raise BackendError("This version of Superserve's SDK has no snapshots. Run `pip install -U superserve`.")
         with self.translating():
-            if not self.list(tags):
-                sdk.Sandbox.create(
-                    name=name, timeout_seconds=1, metadata=tags, preview_access="private", api_key=self._key()
-                )
+            # The marker comes first, so that no snapshot is ever without one. If the host dies, its lease pauses it.
+            tags = {**_MARKER, "snapshot": name, "source": sandbox_id}
+            sdk.Sandbox.update_by_id(sandbox_id, metadata=tags, auto_delete_seconds=None, api_key=self._key())
+            _markers.add(sandbox_id)
             source = sdk.Sandbox.connect(sandbox_id, api_key=self._key())
-            return str(source.snapshot(name=name, idempotency_key=name, timeout=timeout).id)
+            snapshot = source.snapshot(name=name, idempotency_key=name, timeout=timeout)
+            source.pause(wait=True, timeout=timeout)
+        return str(snapshot.id)
 
     def list_snapshots(self) -> Sequence[str]:
         return [marker.tags.get("snapshot", "") for marker in self.list(_MARKER)]
@@ -98,6 +107,7 @@ class SuperserveBackend(CloudBackend):
                     snapshots = self._sdk().Snapshot
                     for found in snapshots.list(marker.tags["source"], api_key=self._key()):
                         snapshots.delete_by_id(found.id, api_key=self._key())
+                _markers.discard(marker.id)
                 self.delete(marker.id)
 
     def _network_rules(self, spec: Spec) -> Any:
@@ -110,16 +120,20 @@ class SuperserveBackend(CloudBackend):
         return rules(allow_out=[EVERYWHERE], deny_out=[]) if spec.snapshot or self.snapshot else None
 
     def _classify(self, error: Exception) -> tuple[type[BackendError], str]:
-        sdk, status = self._sdk(), getattr(error, "status_code", None)
+        sdk, status, code = self._sdk(), getattr(error, "status_code", None), getattr(error, "code", None)
         if isinstance(error, sdk.NotFoundError):
-            return SandboxGone, ""
+            return SandboxGone, _ALLOWANCE_ENDS_SANDBOXES
+        if status == 402:
+            return BackendError, "The account's allowance is spent. Wait until it resets, or upgrade the plan."
+        if code == "too_many_snapshots":  # a 429, but unlike the others it does not pass
+            return BackendError, "Delete some snapshots. `sandbox-rlm list --backend superserve` shows ours."
         if isinstance(error, sdk.AuthenticationError):
             return BackendError, f"Check the API key ({self.key_variable})."
         if isinstance(error, sdk.RateLimitError):
             return Throttled, "Run fewer calls at once, or look for leftovers: `sandbox-rlm list --backend superserve`."
         if status == 507:
             return DiskFull, "Send less, or use a template with a larger disk."
-        if status in (400, 402, 422):
+        if status in (400, 422):
             return BackendError, "Check the name of the template or snapshot, and the options."
         return TryAgain, ""
 
@@ -151,14 +165,17 @@ class _SuperserveSandbox(Sandbox):
         self._began = began
         self._has_run = False
         self._process: Any = None
+        self._websocket: Any = None
         self._exit: asyncio.Task[superserve.CommandResult] | None = None
 
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
+        # The SDK keeps all output in two lists until the process ends, and has no setting against it.
+        kept_output: list[list[str]] = []
+
         def forgetting(receiver: Receiver) -> Any:
             def on_text(text: str) -> None:
-                # The SDK keeps all output in these lists until the process ends, and has no setting against it.
-                for kept in ("_stdout", "_stderr"):
-                    getattr(self._process, kept, []).clear()
+                for kept in kept_output:
+                    kept.clear()
                 receiver(text.encode())
 
             return on_text
@@ -170,7 +187,9 @@ class _SuperserveSandbox(Sandbox):
                 on_stdout=forgetting(on_stdout),
                 on_stderr=forgetting(on_stderr),
             )
+            self._websocket = self._backend.sdk_private(self._process, "_ws")
             self._exit = asyncio.create_task(self._process.wait())
+            kept_output.extend(self._backend.sdk_private(self._process, name) for name in ("_stdout", "_stderr"))
 
         with self._backend.translating():
             await self._disconnect()
@@ -218,12 +237,15 @@ class _SuperserveSandbox(Sandbox):
     async def close(self) -> None:
         with self._backend.translating():
             await self._disconnect()
-            await self._sandbox.kill()
+            if self.id in _markers:  # `kill` is the only public way to close its connections
+                await self._backend.sdk_private(self._sandbox, "_close_http_client")()
+            else:
+                await self._sandbox.kill()
 
     async def _disconnect(self) -> None:
         """Superserve then kills the command's process group."""
         if self._exit:
-            self._process._ws.transport.abort()  # or the SDK's goodbye waits 10 s or more on a dead connection
+            self._websocket.transport.abort()  # or the SDK's goodbye waits 10 s or more on a dead connection
             await self._process.close()
             await cancel(self._exit)
 
@@ -231,7 +253,7 @@ class _SuperserveSandbox(Sandbox):
         """A new command would resume it, and give it its whole timeout again."""
         status = (await self._sandbox.get_info()).status.value
         if status in ("pausing", "paused", "failed", "deleted"):
-            raise SandboxGone(f"Superserve reports that the sandbox is {status}.")
+            raise SandboxGone(f"Superserve reports that the sandbox is {status}. {_ALLOWANCE_ENDS_SANDBOXES}")
 
     async def _confirm_rules(self) -> None:
         """Create succeeds even if its network rules could not be applied. An update does not."""

@@ -29,7 +29,7 @@ from ..protocol.messages import (
     encode,
 )
 from ..protocol.ready import Ready
-from .transport import Transport
+from .transport import Transport, advice_on_silence
 
 T = TypeVar("T")
 Question = Request | Upload | Discard
@@ -89,7 +89,8 @@ class Connection:
         self._manager.lease.hold(_START)
         self._loop.start()
         # Retries stop at the deadline by themselves, and can say more than a time-out can.
-        self.wait(self._ready, self.start_deadline + 0.5, "start the sandbox")
+        if not self.finishes_by(self._ready, self.start_deadline + 0.5):
+            raise Ended(f"{_too_slow('start the sandbox')} {advice_on_silence(self.sandbox)}".strip())
         self.call(self._manager.lease.release, _START)
 
     def end(self, reason: Ended) -> None:
@@ -142,7 +143,7 @@ class Connection:
 
     def wait(self, pending: Pending[T], until: float, goal: str) -> T:
         if not self.finishes_by(pending, until):
-            raise Ended(f"It took too long to {goal}. Try again, or raise start_timeout.")
+            raise Ended(_too_slow(goal))
         return pending.result
 
     def ask(self, operation: str, *args: Any, until: float) -> Any:
@@ -266,3 +267,7 @@ class Connection:
 
     def __str__(self) -> str:
         return str(self._manager)
+
+
+def _too_slow(goal: str) -> str:
+    return f"It took too long to {goal}. Try again, or raise start_timeout."

@@ -93,16 +93,16 @@ class Transport:
 
     async def _connect(self) -> None:
         """Serve one connection to its end. One that did no good counts as a failed attempt, so that we back off."""
-        if self._relay:
-            await self._manager.raise_if_gone()
         self._attempts += 1
         attempt = _Attempt(self._can_reattach)
         try:
             await until_one_ends(lambda: self._serve(attempt), lambda: self._watch(attempt))
         except TryAgain as error:
+            attempt.is_over = True
             self._state.handle("lost")
-            if not self._can_reattach and attempt.has_begun:
-                await self._manager.raise_if_gone()
+            if attempt.has_begun or self._relay:
+                await self._manager.raise_if_gone()  # first, since a sandbox that expired has lost no connection
+            if attempt.has_begun and not self._can_reattach:
                 raise ConnectionLost(f"Lost the connection to the sandbox: {error}") from None
             if attempt.ready.is_set():
                 self._outage = self._manager.tracer.background_span("reconnect")
@@ -153,7 +153,7 @@ class Transport:
         with anyio.move_on_after(_ATTACH_SECONDS if self._can_reattach else math.inf):
             await attempt.ready.wait()
         if not attempt.ready.is_set():
-            raise TryAgain(f"There was no answer in {_ATTACH_SECONDS} s.")
+            raise TryAgain(f"There was no answer in {_ATTACH_SECONDS} s. {advice_on_silence(self._sandbox)}".strip())
         while not attempt.silence.is_too_long(self._stream.acknowledged, self._stream.backlog > 0):
             await asyncio.sleep(HEARTBEAT_SECONDS)
             attempt.was_of_use = True
@@ -187,6 +187,11 @@ class Transport:
         else:
             self._relay, self._stream = ready.relay, Stream()
             self._on_ready(ready)
+
+
+def advice_on_silence(sandbox: Sandbox | None) -> str:
+    """What may keep a new command from answering, if the backend knows of something."""
+    return getattr(sandbox, "silence_advice", "")
 
 
 class _Attempt:

@@ -12,7 +12,7 @@ from .program import Process, Program
 DEFAULT_IMAGE = f"docker.io/library/python:{sys.version_info.major}.{sys.version_info.minor}-slim"
 NEEDS_PYTHON = "Set template to an image that has Python 3.10 or later on its PATH as python3."
 CHECK_THE_IMAGE = "Check the image's name in template, and that you may pull it."
-SCRATCH = "/tmp"
+SCRATCH, SHARED_MEMORY = "/tmp", "/dev/shm"
 
 
 @dataclass(kw_only=True)
@@ -43,6 +43,11 @@ class ContainerBackend:
     @property
     def scratch_size_mb(self) -> int:
         return self.scratch_mb or self.memory_mb // 2
+
+    @property
+    def shared_memory_size_mb(self) -> int:
+        """Files there outlive a worker. So even with both it and the scratch space full, a new worker has room."""
+        return (self.memory_mb - self.scratch_size_mb) * 3 // 4
 
 
 class ContainerSandbox(Sandbox):

@@ -18,7 +18,7 @@ from typing import ClassVar
 
 from ..base import BackendError, DiskFull, Listing, Sandbox, Spec, Throttled
 from . import images, scripts
-from .base import CHECK_THE_IMAGE, NEEDS_PYTHON, SCRATCH, ContainerBackend, ContainerSandbox, check_name
+from .base import CHECK_THE_IMAGE, NEEDS_PYTHON, SCRATCH, SHARED_MEMORY, ContainerBackend, ContainerSandbox, check_name
 from .program import Diagnosis, Program
 from .watchdog import Watchdog
 
@@ -26,6 +26,10 @@ _GUEST_USER, _WATCHDOG_USER = "65534:65534", "65533:65534"
 _CPU_PERIOD = 100_000
 _GONE = "no such (container|object)|no container with|already in progress"
 _QUIET_PULL_SECONDS = 2
+_REMOTE_RUNTIME = (
+    "Podman's remote client, which macOS and Windows use, cannot choose a runtime. "
+    "Leave `runtime` out, and set it in containers.conf on the machine that runs the containers."
+)
 
 
 class _ImageMissing(BackendError):
@@ -39,6 +43,7 @@ _DIAGNOSES: Sequence[Diagnosis] = [
     ("permission denied while trying to connect", BackendError, "Get access to its socket, or use rootless Podman."),
     ("(cannot|unable to|failed to|error during) connect", BackendError, "Start the engine, or point to one that runs."),
     ("(unknown|invalid) runtime|runtime .* not found", BackendError, "Install that runtime, or leave `runtime` out."),
+    ("unknown flag: --runtime", BackendError, _REMOTE_RUNTIME),
     ("controller .* not available", BackendError, "Delegate that cgroup controller to your user, or drop its cap."),
     ("invalid reference format", BackendError, CHECK_THE_IMAGE),
     ("authorization denied", BackendError, "Ask the engine's administrator to allow it."),
@@ -75,6 +80,8 @@ class _EngineBackend(ContainerBackend):
             *(f"--entrypoint={scripts.PYTHON[0]}", "--init=false", "--workdir=/", f"--user={_WATCHDOG_USER}"),
             *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--read-only"),
             f"--tmpfs={SCRATCH}:rw,exec,nosuid,nodev,mode=1777,size={self.scratch_size_mb}m",
+            # Not --shm-size: Podman 5 would still mount it read-only.
+            f"--tmpfs={SHARED_MEMORY}:rw,noexec,nosuid,nodev,mode=1777,size={self.shared_memory_size_mb}m",
             *(f"--memory={self.memory_mb}m", f"--memory-swap={self.memory_mb}m"),
             f"--pids-limit={self.processes or -1}",
             *(f"--label={name}={value}" for name, value in spec.tags.items()),

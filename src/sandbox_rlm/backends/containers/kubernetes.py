@@ -32,6 +32,17 @@ _LOST = (
     r"\bEOF\b|connection reset|broken pipe|connection lost|closed|timeout|timed out|unable to connect|GOAWAY|"
     "InternalError|ServiceUnavailable|unable to handle the request|Conflict|status unknown for quota"
 )
+_FIT_THE_LIMIT_RANGE = (
+    'Give the containers "sandbox" and "gateway" resources that the namespace\'s LimitRange allows, as in '
+    'KubernetesBackend(pod={"spec": {"containers": [{"name": "gateway", "resources": {"requests": '
+    '{"cpu": "50m", "memory": "64Mi"}}}]}}). The limits of "sandbox" are cpus and memory_mb.'
+)
+_LET_THE_CLUSTER_PICK_THE_USER = (
+    "If the cluster assigns user ids, as OpenShift does, use "
+    'KubernetesBackend(processes=None, pod={"spec": {"securityContext": {"runAsUser": None, "runAsGroup": None}}}).'
+)
+# What a registry says when asking again will not help. The kubelet tries again after any failure.
+_PULL_REFUSED = "not found|(manifest|name) unknown|no match for platform|denied|unauthorized|forbidden"
 _DIAGNOSES: Sequence[Diagnosis] = [
     ("exceeded quota", Throttled, "Run fewer calls at once, or raise the namespace's ResourceQuota."),
     ("TooManyRequests", Throttled, ""),
@@ -45,6 +56,8 @@ _DIAGNOSES: Sequence[Diagnosis] = [
         _NO_CLUSTER,
     ),
     ("context was not found", BackendError, "`kubectl config get-contexts` shows the names that context can have."),
+    (r"(minimum|maximum) \S+ usage per|limit to request ratio", BackendError, _FIT_THE_LIMIT_RANGE),
+    ("runAs(User|Group): Invalid value", BackendError, _LET_THE_CLUSTER_PICK_THE_USER),
     (
         "is forbidden: (?!status unknown)|is invalid|BadRequest|denied the",
         BackendError,
@@ -203,8 +216,13 @@ class _Pod(ContainerSandbox):
 
     def _check_can_start(self, waiting: Mapping[str, str]) -> None:
         reason, message = waiting.get("reason", ""), waiting.get("message", "")
-        if "Image" in reason and not re.search("QPS exceeded|toomanyrequests|too many requests", message, re.I):
-            raise BackendError(f"Could not pull {self.image} ({reason}): {message}. {CHECK_THE_IMAGE}")
+        failure = f"Could not pull {self.image} ({reason}): {message}."
+        if reason in ("InvalidImageName", "ErrImageNeverPull"):
+            raise BackendError(f"{failure} {CHECK_THE_IMAGE}")
+        if reason in ("ErrImagePull", "ImagePullBackOff"):
+            if re.search(_PULL_REFUSED, message, re.IGNORECASE):
+                raise BackendError(f"{failure} {CHECK_THE_IMAGE}")
+            raise Throttled(failure)
         if reason.endswith("Error"):
             raise BackendError(f"The pod cannot start ({reason}): {message}.")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..base import Spec
 from . import scripts
-from .base import DEFAULT_IMAGE, SCRATCH, ContainerBackend
+from .base import DEFAULT_IMAGE, SCRATCH, SHARED_MEMORY, ContainerBackend
 
 GUEST, GATEWAY = "sandbox", "gateway"
 _KEPT_SECONDS = 5  # long enough to read why a pod ended
@@ -35,7 +35,10 @@ def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict
             "requests": {"cpu": str(min(caps.cpus or 1, 0.1)), "memory": f"{min(caps.memory_mb, 512)}Mi"},
             "limits": {"memory": f"{caps.memory_mb}Mi"} | ({"cpu": str(caps.cpus)} if caps.cpus else {}),
         },
-        "volumeMounts": [{"name": "scratch", "mountPath": SCRATCH}],
+        "volumeMounts": [
+            {"name": "scratch", "mountPath": SCRATCH},
+            {"name": "shared-memory", "mountPath": SHARED_MEMORY},
+        ],
     }
     gateway = _container(GATEWAY, image, [_IDLE]) | {
         "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "1", "memory": "128Mi"}}
@@ -47,10 +50,7 @@ def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict
         },
         "spec": {
             "containers": [guest, gateway],
-            # A full volume on disk gets its pod evicted. In memory, the write fails.
-            "volumes": [
-                {"name": "scratch", "emptyDir": {"medium": "Memory", "sizeLimit": f"{caps.scratch_size_mb}Mi"}}
-            ],
+            "volumes": [_volume("scratch", caps.scratch_size_mb), _volume("shared-memory", caps.shared_memory_size_mb)],
             "securityContext": {
                 "runAsNonRoot": True,
                 "runAsUser": user,
@@ -63,7 +63,11 @@ def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict
             "terminationGracePeriodSeconds": 1,
         },
     }
-    return dict(merged(ours, settings))
+    template = dict(merged(ours, settings))
+    for container in template["spec"]["containers"]:
+        if mounts := container.get("volumeMounts"):  # a path can have one mount, and the user's comes last
+            container["volumeMounts"] = list({mount.get("mountPath"): mount for mount in mounts}.values())
+    return template
 
 
 def job(name: str, spec: Spec, template: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,6 +97,11 @@ def merged(ours: Any, theirs: Any) -> Any:
 
 def _is_named_list(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, Mapping) and "name" in item for item in value)
+
+
+def _volume(name: str, size_mb: int) -> dict[str, Any]:
+    """It is in memory, where a write past the size fails. On disk, that write would get the pod evicted."""
+    return {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": f"{size_mb}Mi"}}
 
 
 def _container(name: str, image: str, script: list[str]) -> dict[str, Any]:

@@ -14,7 +14,9 @@ from typing import Any
 from ..base import BackendError, Receiver, TryAgain
 
 PATIENCE = 60
-_KEPT_BYTES = 4096
+_KEPT_BYTES = 8192
+# Lines that come with an error and are no part of it: kubectl's and Podman's logs, and a pointer to --help.
+_ASIDE = r"[EW]\d{4} |time=\S+ level=warning |(Run|See) '.* --help'"
 # Ctrl-C in a terminal goes to a whole group of processes, and is for the host alone to act on.
 _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE),
@@ -144,10 +146,11 @@ class Program:
         return str((done.stdout or b"").decode())
 
     def error(self, complaint: str, otherwise: type[BackendError] = BackendError) -> BackendError:
-        lines = [line for line in complaint.splitlines() if not re.match(r"[EW]\d{4} |(Run|See) '.* --help'", line)]
-        said = " ".join(" ".join(lines).split()).removeprefix(f"{self.name}: ")[-1000:].rstrip(".")
+        lines = [line for line in complaint.splitlines() if not re.match(_ASIDE, line)]
+        whole = " ".join(" ".join(lines).split()).removeprefix(f"{self.name}: ").rstrip(".")
+        said = whole[-1000:]
         for pattern, kind, advice in self.diagnoses:
-            if re.search(pattern, said, re.IGNORECASE):
+            if re.search(pattern, whole, re.IGNORECASE):
                 return kind(f"{self.name}: {said}. {advice}".strip())
         return otherwise(f"{self.name}: {said or 'it ended without saying why'}.")
 

@@ -35,8 +35,8 @@ class Watchdog:
         except BaseException:
             await self._process.kill()
             raise
-        if warning := self._process.complaint:
-            _warn_once(program.name, warning)
+        for notice in self._process.complaint.splitlines():
+            _log_once(program.name, notice)
         return line
 
     async def ask(self, request: str, data: bytes = b"") -> str:
@@ -72,8 +72,9 @@ class Watchdog:
 
 
 @functools.cache
-def _warn_once(engine: str, warning: str) -> None:
-    if re.search("limit|cgroup|discard|ignor", warning, re.IGNORECASE):
-        logger.warning("%s does not enforce every cap on a sandbox. It says: %s", engine, warning)
+def _log_once(engine: str, notice: str) -> None:
+    """The container did start, so only a cap that is not enforced deserves a warning."""
+    if re.search("limit|discarded", notice, re.IGNORECASE):
+        logger.warning("%s does not enforce every cap on a sandbox. It says: %s", engine, notice)
     else:
-        logger.warning("%s says: %s", engine, warning)
+        logger.info("%s says: %s", engine, notice)
