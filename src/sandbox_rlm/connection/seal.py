@@ -1,7 +1,8 @@
 """seal DIRECTORY SIZE CODE: the last command in a sandbox that is about to be saved. It runs in the guest, with -c.
 
-It leaves no process running, nothing in our directory but the packages, and bytecode for those. It also compiles the
-guest's own modules, which are SIZE bytes on stdin, into the file CODE. Running it again does no harm.
+It leaves no process running. In our directory it leaves only the packages, which it compiles, and the record of the
+host's files. It also compiles the guest's own modules, which are SIZE bytes on stdin, into the file CODE. Running it
+again does no harm.
 """
 
 import binascii
@@ -37,7 +38,7 @@ def seal(directory: str, size: str, code: str) -> None:
     sources = marshal.loads(zlib.decompress(binascii.a2b_base64(sys.stdin.buffer.read(int(size)))))
     os.chdir(directory)
     dismiss_relay()
-    for name in set(os.listdir()) - {"packages"}:
+    for name in set(os.listdir()) - {"packages", "provided"}:
         (shutil.rmtree if os.path.isdir(name) else os.unlink)(name)
     with open(code, "wb") as file:
         marshal.dump({path: compiled(path, source) for path, source in sources.items()}, file)

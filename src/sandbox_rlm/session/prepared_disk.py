@@ -1,7 +1,6 @@
 """A saved disk that sessions start from, and what the host knew of the sandbox that it was saved from."""
 
 import dataclasses
-import threading
 import weakref
 from typing import TYPE_CHECKING
 
@@ -34,30 +33,27 @@ def save(connection: Connection, packages: Packages, held_back: dict[str, str], 
 
 
 class PreparedDisk:
-    """Any thread may use it."""
+    """Any thread may use it. It has no lock, which a forked child could inherit while it was held."""
 
     def __init__(self, contents: Contents, options: Options) -> None:
         self.contents = contents
         self._made_with = _what_shapes_the_disk(options)
-        self._lock = threading.Lock()
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
         self._is_closed = False
 
     def admits(self, session: "Session") -> bool:
         """Whether the session may start from it. An interpreter's options can be changed after it is made."""
-        fits = _what_shapes_the_disk(session.options) == self._made_with
-        with self._lock:
-            if is_admitted := fits and not self._is_closed:
-                self._sessions.add(session)
-        return is_admitted
+        if _what_shapes_the_disk(session.options) != self._made_with:
+            return False
+        self._sessions[id(session)] = session  # before the check, so that `close` cannot miss one that is admitted
+        return not self._is_closed
 
     def close(self) -> None:
         """End the sessions that started from it. E2B and Docker cannot delete a snapshot that is in use."""
-        with self._lock:
-            self._is_closed = True
-            sessions = list(self._sessions)
-        for session in sessions:
-            session.close(Ended("The factory.prepare() block that this sandbox came from has ended."))
+        self._is_closed = True
+        for reference in self._sessions.valuerefs():
+            if session := reference():
+                session.close(Ended("The factory.prepare() block that this sandbox came from has ended."))
 
 
 def _what_shapes_the_disk(options: Options) -> object:

@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import importlib.util
 import json
+import os
 import threading
 import uuid
 from collections.abc import Mapping, Sequence
@@ -177,8 +178,8 @@ class _Container(ContainerSandbox):
         return status
 
 
-_pulls: dict[tuple[str, str], concurrent.futures.Future[None]] = {}
-_pulls_lock = threading.Lock()
+# By process, engine and image. A forked child has none of the threads that would finish its parent's pulls.
+_pulls: dict[tuple[int, str, str], concurrent.futures.Future[None]] = {}
 
 
 async def _pull(program: Program, image: str) -> None:
@@ -191,11 +192,9 @@ async def _pull(program: Program, image: str) -> None:
         except BackendError as error:
             outcome.set_exception(BackendError(f"Could not pull {image}. {error} {CHECK_THE_IMAGE}"))
 
-    key = program.name, image
-    with _pulls_lock:
-        if not (outcome := _pulls.get(key)):
-            outcome = _pulls[key] = concurrent.futures.Future()
-            threading.Thread(target=pull, args=[outcome], name="sandbox-rlm-pull", daemon=True).start()
+    key, new = (os.getpid(), program.name, image), concurrent.futures.Future[None]()
+    if (outcome := _pulls.setdefault(key, new)) is new:
+        threading.Thread(target=pull, args=[outcome], name="sandbox-rlm-pull", daemon=True).start()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_QUIET_PULL_SECONDS):
             while not outcome.done():

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import re
 import time
 import uuid
@@ -69,7 +70,8 @@ _DIAGNOSES: Sequence[Diagnosis] = [
 # Once there is a sandbox, a cluster that does not answer is worth waiting for.
 _LATER_DIAGNOSES: Sequence[Diagnosis] = [(_UNREACHABLE, TryAgain, ""), *_DIAGNOSES]
 
-_quotas: dict[str, Quota] = {}  # by the backend's settings, since each call has its own copy of the backend
+# By process, since a forked child may inherit a held lock, and by settings, since each call copies the backend.
+_quotas: dict[tuple[int, str], Quota] = {}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -103,7 +105,7 @@ class KubernetesBackend(ContainerBackend):
             raise TypeError(f"pod must hold only what JSON can: {error}.") from None
 
     async def create(self, spec: Spec) -> Sandbox:
-        with _quotas.setdefault(repr(self), Quota()).asking():
+        with _quotas.setdefault((os.getpid(), repr(self)), Quota()).asking():
             return await self._create(spec)
 
     async def _create(self, spec: Spec) -> Sandbox:
