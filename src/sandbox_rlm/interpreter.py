@@ -18,7 +18,7 @@ from .conversation import Turn
 from .dspy_internals import Tool
 from .fields import tables
 from .lifecycle import Ended
-from .options import OPTION_NAMES
+from .options import OPTION_NAMES, check_tools
 from .protocol.limits import MAX_CODE
 from .protocol.lines import ProtocolError
 from .protocol.refusal import Unsendable
@@ -48,8 +48,7 @@ class SandboxInterpreter(Configurable):
         output_fields: list[dict[str, Any]] | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(tools, Mapping | None):
-            raise TypeError(f"tools must be a dict of names and functions, not {type(tools).__name__}.")
+        check_tools(tools)
         self.tools = dict(tools or {})
         self.output_fields = output_fields
         checked = self._configure(options)

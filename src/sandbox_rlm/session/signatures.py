@@ -50,7 +50,7 @@ def call(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def _with_lists_where_asked(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     if dspy_internals.declared_arguments(tool) is not None:  # an MCP server takes only JSON
-        return field_types.with_lists_where_asked((args, kwargs), str)  # type: ignore[no-any-return]
+        return field_types.with_lists_where_asked(args, str), field_types.with_lists_where_asked(kwargs, str)
     signature = _signature(tool)
     bound = signature.bind_partial(*args, **kwargs)
     for name, value in bound.arguments.items():
