@@ -152,3 +152,20 @@ def test_sizes_past_the_limits_are_refused(make):
     box("big = ['x' * 2**20] * 65")
     for code, limit in (("big", 64), ("keep(big)", 64), ("keep(*big)", 64), ("give()", 256), ("SUBMIT(big)", 64)):
         assert f"limit is {limit} MiB" in error_of(box, code)
+
+
+@pytest.mark.once
+def test_a_named_tuple_from_a_tool_outlives_a_crash(make):
+    box = make({"give": lambda: collections.namedtuple("Point", "x y")(1, 2)})
+    box("p = give()")
+    assert "died" in error_of(box, "import os; os._exit(1)")
+    assert box("p.y") == 2
+
+
+@pytest.mark.once
+def test_a_host_without_numpy_gets_lists_and_the_model_is_told(make, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.protocol.libraries.not_installed", lambda: ["numpy", "pandas", "pyarrow"])
+    repl = make({"total": lambda a, b: a + b}, output_fields=[{"name": "answer"}], packages=["numpy"])
+    printed = repl("import numpy; a = numpy.array([1, 2]); total(a, a)")
+    assert printed == "The host has no numpy, so this array or index reaches it as a list.\n[1, 2, 1, 2]"
+    assert exactly(repl("SUBMIT(a)").output) == exactly({"answer": [1, 2]})

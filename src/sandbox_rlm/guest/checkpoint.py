@@ -23,6 +23,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
+from ..protocol import named_tuples
 from ..protocol.limits import MAX_CHECKPOINT, MiB
 from ..protocol.plain import is_a, is_table
 from . import dspy_internals
@@ -290,7 +291,7 @@ def _looks_plain(value: object) -> bool:
 
 def _is_from_a_plain_package(definition: Any) -> bool:
     module = getattr(definition, "__module__", None) or getattr(definition, "__self__", definition).__module__
-    return module.partition(".")[0] in _PLAIN_PACKAGES
+    return module.partition(".")[0] in _PLAIN_PACKAGES or module == named_tuples.__name__
 
 
 def _views(values: dict[str, Any], arrays: dict[str, list[Any]]) -> Iterator[str]:

@@ -94,6 +94,7 @@ class Worker:
 
     def _run(self, step: Execute, body: bytes) -> tuple[Cell | None, Outcome]:
         self._importer.enter_turn(step.turn)
+        libraries.receiver.begin_step(step.host_lacks or ())
         try:
             self._inputs.assign(step, body)
             self._stubs.begin_step(self._namespace, step)

@@ -35,6 +35,7 @@ class Execute(NamedTuple):
     restore: int | None  # in place of code: bring back the variables as they were after this step
     restore_imports: bool
     turn: int = 0  # counts from 1 in a conversation
+    host_lacks: list[str] | None = None  # of the libraries that arrays need
 
 
 class Request(NamedTuple):

@@ -25,6 +25,7 @@ from ..errors import StepFailed
 from ..lifecycle import Ended, SnapshotManager
 from ..log import logger
 from ..options import Options
+from ..protocol import libraries
 from ..protocol.limits import MiB
 from ..protocol.messages import NO_BODY, Done, Execute, encode
 from ..tracing import outcome_of
@@ -237,6 +238,7 @@ class Repl:
             restore=step.restore.as_of if step.restore else None,
             restore_imports=step.restore.with_imports if step.restore else False,
             turn=step.turn,
+            host_lacks=libraries.not_installed(),
         )
         self._described_tools = None  # until the step's result comes, there is no knowing which the guest has
         # The guest cannot stop while it reads or checks inputs, and should not be killed for that.
