@@ -157,6 +157,14 @@ def test_text_is_never_a_path_on_the_host(host):
                 program(doc=File(secret))
 
 
+@pytest.mark.parametrize("name", ["a[1].csv", "2024", "{x}.txt"])
+def test_the_answer_after_the_last_step_can_name_any_file(host, name):
+    rlm = dspy.RLM(Convert, interpreter_factory=SandboxInterpreter.factory(), max_iters=1)
+    with dspy.context(lm=Scripted(lambda _: {"report": name}, doc=[f"open({name!r}, 'w').write('made')"])):
+        report = rlm(doc=File(host / "doc.bin")).report
+    assert (report.path.name, report.path.read_text()) == (name, "made")
+
+
 def test_the_model_keeps_its_copy_of_an_input_that_changes_during_the_call(host):
     def touch() -> None:
         (host / "doc.bin").write_text("newer")

@@ -201,8 +201,25 @@ def test_only_a_work_tree_at_or_below_the_directory_counts(tmp_path):
     assert held_back == {
         "top/data/a.csv": "ignored by git",
         "broken/a.csv": "ignored by git",
-        "broken/.git": "git finds no repository there",
+        "broken/.git": "it is broken, or leads to another folder's repository",
     }
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        "echo gitdir: ../private/.git > .git",
+        "ln -s ../private/.git .git",
+        "mkdir .git && cp ../private/.git/HEAD .git && echo ../../private/.git > .git/commondir",
+        "git init -q && ln -s ../../private/a .git/MERGE_MSG",
+    ],
+)
+def test_a_download_cannot_bring_along_another_repository_or_file(make, sent, tmp_path):
+    committed(tmp_path / "private", {"a": "SECRET"})
+    sh(make, write(tmp_path / "download", {"b": ""}))
+    assert "SECRET" not in sent(tmp_path / "download")(EVERYTHING)
+    if "MERGE_MSG" not in make:
+        assert "SECRET" in sent(Directory(tmp_path / "download", follow_links=True))(EVERYTHING)
 
 
 def test_a_host_without_git_is_told_to_install_it(interpreters, tmp_path, monkeypatch):

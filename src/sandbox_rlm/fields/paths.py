@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic_core import SchemaSerializer, core_schema
 
+from .. import dspy_internals
 from ..protocol.plain import Tagged
 from ..protocol.refusal import Unsendable
 from ..session.field_files import FieldFiles
@@ -58,7 +59,9 @@ class _Field(HostPath):
         value = value.source if isinstance(value, _Dumped) else value
         if isinstance(value, cls):
             return value
-        if not isinstance(value, (str, PurePath)) or not value:
+        if not isinstance(value, (str, PurePath)):
+            value = dspy_internals.text_before_repair(value)
+        if not value:
             raise ValueError(f"give the path of a {cls.__name__.lower()} in the sandbox")
         fetched = object.__new__(cls)
         HostPath.__init__(fetched, FieldFiles.current().fetch(str(value), is_folder=cls._is_folder))

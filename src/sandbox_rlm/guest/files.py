@@ -88,7 +88,7 @@ class Files:
         found = []
         for folder, folders, names in itertools.islice(os.walk(self.root), _MOST_FOLDERS_SEARCHED):
             folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
-            for name in sorted(names):
+            for name in sorted(name for name in names if not name.startswith(".")):
                 if text is None or (name in text and re.search(rf"(?<![\w.-]){re.escape(name)}(?!\.?\w)", text)):
                     path = os.path.relpath(os.path.join(folder, name), self.root)
                     status = os.lstat(os.path.join(folder, name))

@@ -1,9 +1,11 @@
 """Knows the files that hold credentials, which must not travel just because they lie in a folder."""
 
 import fnmatch
+import os
 import re
 from pathlib import Path
 
+from ..keys import without_logins
 from ..protocol.limits import KiB
 
 # Matched against the end of a path, in lower case.
@@ -26,7 +28,6 @@ _has_private_key = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----[^.]{0
 
 # Without these git still does everything but reach a private remote.
 _GIT_RECORD = re.compile(r"(^|/)[^/]*\.git/((modules|worktrees)/.*/)?(config(\.worktree)?|FETCH_HEAD|logs/.*)$")
-_LOGIN_IN_URL = re.compile(rb"(?i)(?<=https://)[^/\s]+@|(?<=http://)[^/\s]+@")
 _SECRET_SETTING = re.compile(rb"(?im)^[ \t]*(extraheader|helper|[\w-]*(token|password|pass|secret))[ \t]*=.*\n?")
 
 
@@ -47,5 +48,5 @@ def without_git_logins(path: Path) -> bytes | None:
     if not _GIT_RECORD.search(path.as_posix()):
         return None
     original = path.read_bytes()
-    clean = _SECRET_SETTING.sub(b"", _LOGIN_IN_URL.sub(b"", original))
+    clean = _SECRET_SETTING.sub(b"", os.fsencode(without_logins(os.fsdecode(original))))
     return None if clean == original else clean

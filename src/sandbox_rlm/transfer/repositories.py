@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ..keys import without_logins
+
 _PATIENCE_SECONDS = 600
 _SUBMODULE = "160000"
 _FORMATS = ("extensions.objectformat", "extensions.refstorage")
@@ -28,7 +30,7 @@ _ABOUT_THE_HOST = ("core.excludesfile", "core.ignorecase", "core.precomposeunico
 _UNFINISHED_MERGE = ("MERGE_HEAD", "MERGE_MSG", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 _USERS_VARIABLES = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH")
 _is_remote_url = re.compile(r"remote\.([\w.-]+)\.url").fullmatch
-_web_address = re.compile(r"(https?://)(?:[^/]*@)?([\w.:/~%+-]+)").fullmatch
+_is_web_address = re.compile(r"https?://[\w.:/~%+-]+").fullmatch
 
 
 class GitError(Exception):
@@ -55,8 +57,9 @@ class GitFolders(NamedTuple):
 class Repository:
     """What git says of the work tree at `top`. If its `.git` is of no use, git still says what is ignored."""
 
-    def __init__(self, top: Path) -> None:
-        self._folders = _find_folders(top)
+    def __init__(self, top: Path, follow_links: bool = False) -> None:
+        folders = _find_folders(top)
+        self._folders = folders if folders and (follow_links or _belong_to(top, folders)) else None
         self._settings = _read_settings(top, self._folders)
         self._folds_case = self._settings.get("core.ignorecase") == "true"
         with _stand_in(self._folders, self._settings) as git:
@@ -257,8 +260,11 @@ def _stand_in(folders: GitFolders | None, settings: Mapping[str, str]) -> Iterat
         git = _Git(common, own)
         if folders:
             git.borrow_objects(folders.common)
-            _copy(folders.common, common, ["packed-refs", "refs/**/*", "reftable/*", "shallow", "info/exclude"])
+            _copy(folders.common, common, ["packed-refs", "refs/**/*", "reftable/*", "shallow"])
             _copy(folders.own, own, ["HEAD", "reftable/*", "index", "sharedindex.*"])
+            if (folders.common / "info/exclude").is_file():  # it may be a link, and is not sent
+                (common / "info").mkdir()
+                shutil.copyfile(folders.common / "info/exclude", common / "info/exclude")
         yield git
 
 
@@ -269,8 +275,24 @@ def _find_folders(top: Path) -> GitFolders | None:
         return None
     own = (top / os.fsdecode(found.removesuffix(b"\n"))).resolve()
     pointer = own / "commondir"
-    common = os.fsdecode(pointer.read_bytes()).rstrip("\r\n") if pointer.is_file() else "."
-    return GitFolders(own, (own / common).resolve())
+    return GitFolders(own, _named_in(pointer) if pointer.is_file() else own)
+
+
+def _belong_to(top: Path, folders: GitFolders) -> bool:
+    """A `.git` in a download could name any repository on the host. A submodule's or a worktree's points back."""
+    own, common = folders
+    if own != common:
+        way_back = own / "gitdir"
+        is_linked = own.parent == common / "worktrees" and way_back.is_file()
+        return is_linked and _named_in(way_back).parent == top.resolve()
+    if own == top.resolve() / ".git":
+        return True
+    way_back_text = _run(["config", "--file", str(own / "config"), "core.worktree"], top, also_fine=1).rstrip(b"\n")
+    return bool(way_back_text) and (own / os.fsdecode(way_back_text)).resolve() == top.resolve()
+
+
+def _named_in(pointer: Path) -> Path:
+    return (pointer.parent / os.fsdecode(pointer.read_bytes()).rstrip("\r\n")).resolve()
 
 
 def _read_settings(top: Path, folders: GitFolders | None) -> dict[str, str]:
@@ -292,8 +314,8 @@ def _remotes(settings: Mapping[str, str]) -> dict[str, str]:
     """A clone knows where it came from. Only web addresses are kept, without their logins."""
     kept = {}
     for key, value in settings.items():
-        if (remote := _is_remote_url(key)) and (address := _web_address(value)):
-            kept[key] = address[1] + address[2]
+        if (remote := _is_remote_url(key)) and _is_web_address(address := without_logins(value)):
+            kept[key] = address
             kept[f"remote.{remote[1]}.fetch"] = f"+refs/heads/*:refs/remotes/{remote[1]}/*"
     return kept
 
@@ -325,8 +347,10 @@ def _run(
 
 
 def _copy(source: Path, target: Path, patterns: Iterable[str]) -> None:
+    """Never through a link, which could lead to any file on the host."""
+    source = source.resolve()
     for pattern in patterns:
-        for path in filter(Path.is_file, source.glob(pattern)):
+        for path in [path for path in source.glob(pattern) if path.is_file() and path.resolve() == path]:
             copy = target / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileNotFoundError):  # it went while we looked, as lock files do

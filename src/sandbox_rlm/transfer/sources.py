@@ -205,7 +205,8 @@ class _Selection:
         around = around._replace(ancestors=(*around.ancestors, item.path))
         if os.path.lexists(item.path / ".git") and not around.held_back:
             sends_history = not self._source.is_excluded(joined(item.name, ".git"))
-            around = _Surroundings(around.ancestors, Repository(item.path), item.name, sends_history)
+            repository = Repository(item.path, self._source.follow_links)
+            around = _Surroundings(around.ancestors, repository, item.name, sends_history)
         names = {joined(item.name, child): child for child in sorted(os.listdir(item.path))}
         return [(name, item.path / names[name], around) for name in names if not self._source.is_excluded(name)]
 
@@ -225,11 +226,11 @@ class _Selection:
             return False
 
         inside = _Surroundings(around.ancestors) if item.is_folder else None
-        if is_included and item.is_folder:
+        if is_included and inside:
             return item, inside
         if clone := repository.clone(must_stay):
             return item._replace(held_back=LOCAL_TO_GIT, clone=clone), inside
-        return item._replace(held_back="git finds no repository there"), None
+        return item._replace(held_back="it is broken, or leads to another folder's repository"), None
 
     def _link(self, item: Item, is_included: bool) -> Item:
         """As a link, as something held back, or as what it points to."""
