@@ -1,6 +1,7 @@
 """The host's side of the container backends. It needs no engine and no fixture of ours, so it runs on Windows too."""
 
 import asyncio
+import copy
 import os
 import pickle
 import sys
@@ -8,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandbox_rlm import SandboxInterpreter
-from sandbox_rlm.backends import DockerBackend, KubernetesBackend, PodmanBackend, Spec, Throttled
+from sandbox_rlm import SandboxInterpreter, keys
+from sandbox_rlm.backends import BackendError, DockerBackend, KubernetesBackend, PodmanBackend, Spec, Throttled
 from sandbox_rlm.backends.containers import manifests, scripts
 from sandbox_rlm.backends.containers.program import Program, ignore
 from sandbox_rlm.backends.containers.quota import Quota
@@ -95,3 +96,16 @@ def test_after_a_refusal_calls_ask_for_a_pod_one_at_a_time(monkeypatch):
     now = 100
     with quota.asking():
         assert not is_refused()
+
+
+def test_a_secret_in_a_pods_env_is_copied_but_not_saved(monkeypatch):
+    env = [{"name": "GITHUB_TOKEN", "value": "a-secret"}, {"name": "STAGE", "value": "test"}]
+    backend = KubernetesBackend(pod={"spec": {"containers": [{"name": "sandbox", "env": env}]}})
+    saved = pickle.dumps(backend)
+    assert b"a-secret" not in saved and copy.deepcopy(backend) == copy.copy(backend) == backend
+    monkeypatch.delenv("GITHUB_TOKEN", raising=False)
+    monkeypatch.setenv("PATH", "")  # no kubectl
+    with pytest.raises(BackendError, match="Set the environment variable GITHUB_TOKEN"):
+        asyncio.run(pickle.loads(saved).create(Spec(None, False, {}, 60, {})))
+    monkeypatch.setenv("GITHUB_TOKEN", "a-secret")
+    assert keys.with_secrets(pickle.loads(saved).pod) == backend.pod

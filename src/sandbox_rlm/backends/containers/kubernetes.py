@@ -7,6 +7,7 @@ to add a node.
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import json
 import math
@@ -16,8 +17,9 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
+from ... import keys
 from ..base import BackendError, Listing, Sandbox, SandboxGone, Spec, Throttled, TryAgain
 from . import manifests, scripts
 from .base import CHECK_THE_IMAGE, NEEDS_PYTHON, ContainerBackend, ContainerSandbox, check_name
@@ -104,13 +106,28 @@ class KubernetesBackend(ContainerBackend):
         except TypeError as error:
             raise TypeError(f"pod must hold only what JSON can: {error}.") from None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A saved program leaves out the secrets in a container's `env`, as it does those of the `env` option."""
+        return vars(self) | {"pod": _for_saving(self.pod)}
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        """Unlike a pickle, a copy keeps the secrets."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), pod=copy.deepcopy(self.pod))
+        return twin
+
+    __copy__ = __deepcopy__
+
     async def create(self, spec: Spec) -> Sandbox:
         with _quotas.setdefault((os.getpid(), repr(self)), Quota()).asking():
             return await self._create(spec)
 
     async def _create(self, spec: Spec) -> Sandbox:
         name = f"sandbox-rlm-{uuid.uuid4().hex[:16]}"
-        template = manifests.pod(self, spec, self.pod)
+        try:
+            template = manifests.pod(self, spec, keys.with_secrets(self.pod))
+        except LookupError as missing:
+            raise BackendError(str(missing)) from None
         if self.runtime_class:
             template["spec"]["runtimeClassName"] = self.runtime_class
         kubectl = _kubectl(self.context, self.namespace)
@@ -255,6 +272,17 @@ def _states(pod: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Those of our own containers, the guest's first."""
     states = {each["name"]: each["state"] for each in pod["status"].get("containerStatuses", [])}
     return [states[name] for name in (manifests.GUEST, manifests.GATEWAY) if name in states]
+
+
+def _for_saving(node: Any) -> Any:
+    match node:
+        case {"name": str(name), "value": value}:
+            return {**node, "value": keys.for_saving(name, value)}
+        case dict():
+            return {key: _for_saving(value) for key, value in node.items()}
+        case list():
+            return [_for_saving(value) for value in node]
+    return node
 
 
 def _kubectl(context: str | None, namespace: str | None, diagnoses: Sequence[Diagnosis] = _DIAGNOSES) -> Program:
