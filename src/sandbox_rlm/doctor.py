@@ -229,7 +229,7 @@ class Examination:
         return "A new worker had the variables and imports of one that was killed."
 
     def _lease_renewal(self) -> str:
-        """No lease that was granted before this step lasts to its end."""
+        """Run a step that is longer than the lease, so that it can finish only if renewals work."""
         watcher, seconds = self._watcher, 1.5 * self._lease
         if watcher.sandbox.is_local or not isinstance(watcher.sandbox, CanRenew):
             raise _NotApplicable("This sandbox has no lease.")
@@ -265,14 +265,14 @@ class Examination:
     def _causing_a_fault(self) -> Iterator[None]:
         """Keep warnings about our own sandbox out of the log, since the check is what caused them."""
 
-        def is_news(record: logging.LogRecord) -> bool:
+        def is_unexpected(record: logging.LogRecord) -> bool:
             return record.levelno != logging.WARNING or self._box.session_id not in record.getMessage()
 
-        logger.addFilter(is_news)
+        logger.addFilter(is_unexpected)
         try:
             yield
         finally:
-            logger.removeFilter(is_news)
+            logger.removeFilter(is_unexpected)
 
     def _is_on_disk(self) -> bool:
         return os.path.exists(self._guest_directory or "")
@@ -282,7 +282,7 @@ class Examination:
         return any(each.id == self._box.sandbox_id for each in self._backend.list({SESSION_TAG: self._box.session_id}))
 
     def _comes_true(self, condition: Callable[[], bool]) -> bool:
-        """A provider's list may lag, or fail for a moment. An idle sandbox outlasts the wait."""
+        """Poll, since a provider's list may lag or fail. The wait is too short for the lease to run out in it."""
         until = time.monotonic() + min(self._lease / 2, self._timeout)
         while time.monotonic() < until:
             with contextlib.suppress(TryAgain):

@@ -1,6 +1,6 @@
 """Packages, DSPy and files installed once, for many sandboxes.
 
-Theory of operation. One sandbox is started as usual, but for `setup`, and runs no step. It is given DSPy and then
+Theory of operation. One sandbox is started without the `setup` option, and runs no step. It is given DSPy and then
 sealed: its processes end and its packages are compiled. The backend saves its disk, and it is deleted. Later sandboxes
 are private copies with the same paths, so a new relay finds the packages as a restarted worker would.
 """

@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from sandbox_rlm.connection.transport import Silence
 from tests.support import error_of, eventually, run_python, terminal
 
 MiB = 2**20
@@ -143,3 +144,20 @@ def test_model_code_cannot_kill_a_local_relay_and_anyone_else_ends_the_session_w
     supervisor.children(recursive=True)[-2].kill()
     with terminal("first process ended.*SIGKILL"):
         box("import time; time.sleep(60)")
+
+
+@pytest.mark.parametrize(("can_reattach", "limit"), [(True, 5), (False, 15)])
+def test_silence_in_either_direction_loses_a_connection(can_reattach, limit):
+    def heartbeats_until_lost(hears, acknowledged, has_backlog):
+        silence = Silence(can_reattach)
+        for count in range(1, 100):
+            if hears:
+                silence.heard()
+            if silence.is_too_long(acknowledged(count), has_backlog):
+                return count
+        return None
+
+    assert heartbeats_until_lost(False, lambda count: 0, False) == limit
+    assert heartbeats_until_lost(True, lambda count: 7, True) == limit + 1
+    assert heartbeats_until_lost(True, lambda count: count, True) is None
+    assert heartbeats_until_lost(True, lambda count: 7, False) is None

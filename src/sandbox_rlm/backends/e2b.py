@@ -1,4 +1,9 @@
-"""E2B, through its SDK."""
+"""E2B, through its SDK.
+
+Theory of operation. Each connection is one command, with two long HTTP requests: one streams its output, and the other
+its input. When either drops, E2B keeps the command running and throws its output away. So `run` starts a new command
+each time, and then kills the earlier ones.
+"""
 
 import asyncio
 import contextlib
@@ -157,7 +162,7 @@ class _E2BSandbox(Sandbox):
                 background=True,
                 stdin=True,
                 timeout=0,  # or the process is killed after 60 s
-                request_timeout=0,  # the caller has a limit, and cancelling the SDK's logs a traceback on Python 3.11
+                request_timeout=0,  # the transport has a time limit; the SDK's logs a traceback if it is cancelled
                 retain_output=False,
                 on_stdout=lambda text: on_stdout(text.encode()),
                 on_stderr=lambda text: on_stderr(text.encode()),

@@ -1,9 +1,11 @@
 """Superserve, through its SDK.
 
-Snapshots. Superserve lists snapshots only by the id of the sandbox that they came from, and forgets a sandbox once it
-is deleted. A snapshot whose host was killed could then never be found. So the source sandbox is kept as the snapshot's
-*marker*. It is tagged with the snapshot's name, paused so that it takes none of the quota, and deleted with the
-snapshot.
+Each connection is one command behind a WebSocket, and Superserve kills the command when that drops. Superserve's
+timeout only pauses a sandbox, so the lease is that timeout together with deletion on pause.
+
+Superserve lists snapshots only by the id of the sandbox that they came from, and forgets a sandbox once it is deleted.
+A snapshot whose host was killed could then never be found. So the source sandbox is kept as the snapshot's *marker*. It
+is tagged with the snapshot's name, paused so that it takes none of the quota, and deleted with the snapshot.
 """
 
 import asyncio
@@ -32,7 +34,7 @@ _MARKER = {"sandbox_rlm_marker": "1"}
 # Process pools keep their semaphores in /dev/shm, which Superserve's guests lack.
 _MAKE_SHM = "[ -d /dev/shm ] || mkdir -m 1777 /dev/shm 2>/dev/null"
 
-_markers: set[str] = set()  # the ids of this process's own, which outlive their sessions
+_markers: set[str] = set()  # ids of the markers that this process made, which only `delete_snapshot` may delete
 
 
 class SuperserveBackend(CloudBackend):
@@ -172,7 +174,7 @@ class _SuperserveSandbox(Sandbox):
         # The SDK keeps all output in two lists until the process ends, and has no setting against it.
         kept_output: list[list[str]] = []
 
-        def forgetting(receiver: Receiver) -> Any:
+        def without_keeping(receiver: Receiver) -> Any:
             def on_text(text: str) -> None:
                 for kept in kept_output:
                     kept.clear()
@@ -184,8 +186,8 @@ class _SuperserveSandbox(Sandbox):
             self._process = await self._sandbox.commands.spawn(
                 f"{_MAKE_SHM}; exec python3 {shlex.join(arguments)}",
                 env=self._env,
-                on_stdout=forgetting(on_stdout),
-                on_stderr=forgetting(on_stderr),
+                on_stdout=without_keeping(on_stdout),
+                on_stderr=without_keeping(on_stderr),
             )
             self._websocket = self._backend.sdk_private(self._process, "_ws")
             self._exit = asyncio.create_task(self._process.wait())
@@ -237,20 +239,20 @@ class _SuperserveSandbox(Sandbox):
     async def close(self) -> None:
         with self._backend.translating():
             await self._disconnect()
-            if self.id in _markers:  # `kill` is the only public way to close its connections
+            if self.id in _markers:  # the SDK has no public way to close its connections without deleting it
                 await self._backend.sdk_private(self._sandbox, "_close_http_client")()
             else:
                 await self._sandbox.kill()
 
     async def _disconnect(self) -> None:
-        """Superserve then kills the command's process group."""
+        """Close the WebSocket, which makes Superserve kill the command's process group."""
         if self._exit:
             self._websocket.transport.abort()  # or the SDK's goodbye waits 10 s or more on a dead connection
             await self._process.close()
             await cancel(self._exit)
 
     async def _require_not_paused(self) -> None:
-        """A new command would resume it, and give it its whole timeout again."""
+        """A new command would resume a paused sandbox, and give it its whole timeout again."""
         status = (await self._sandbox.get_info()).status.value
         if status in ("pausing", "paused", "failed", "deleted"):
             raise SandboxGone(f"Superserve reports that the sandbox is {status}. {_ALLOWANCE_ENDS_SANDBOXES}")

@@ -1,4 +1,10 @@
-"""The door between the threads that use a sandbox and the loop that talks to it. It trusts nothing that it reads."""
+"""How the threads that use a sandbox reach the loop that talks to it.
+
+Theory of operation. A calling thread hands each request to the loop, and waits on a `Pending` for the answer. The loop
+keeps a request until it is answered, and sends it again if the process that had it dies. Every wait also ends when the
+connection does, and then raises the first reason that was given to `end`. Whatever that reason is, the loop deletes the
+sandbox before it stops. Messages from the guest are checked, since model code can forge them.
+"""
 
 import asyncio
 import base64
@@ -35,9 +41,10 @@ T = TypeVar("T")
 Question = Request | Upload | Discard
 Reply = Pending[bytes | OSError]
 
+# How many seconds a caller waits for the deletion of a sandbox that exists, and of one that is still being made.
 _DELETE_PATIENCE = 8
 _CREATE_PATIENCE = 3
-_START = "the start"
+_START = "the start"  # holds the lease until the guest is ready
 
 
 class Listener(Protocol):
@@ -129,7 +136,7 @@ class Connection:
             self.call(self._manager.lease.release, holder)
 
     def deadline(self) -> float:
-        """For a transfer that begins now."""
+        """When a transfer that begins now has to be finished."""
         return time.monotonic() + self.patience
 
     def call(self, function: Callable[..., object], *args: object) -> None:
@@ -185,7 +192,7 @@ class Connection:
         return self.wait(self._sealed, self.deadline(), "compile the packages")
 
     def _wait_for_discards(self, until: float) -> None:
-        """What does not go through the stream could overtake them, and find the disk still full."""
+        """An upload or a seal bypasses the stream, so it could arrive before a discard has freed the disk."""
         if reply := self._last_discard:
             self.finishes_by(reply, until)
 
@@ -209,6 +216,7 @@ class Connection:
         await until_one_ends(self._talk, self._manager.keep_alive)
 
     async def _talk(self) -> None:
+        """Carry messages until the loop stops, or until `seal` is called."""
         await until_one_ends(lambda: self._transport.run(self.start_deadline, self.patience), self._must_seal.wait)
         directory = self._ready.result.inbox
         await retrying(lambda: self._transport.seal(directory), "compile the packages", self.deadline())
@@ -245,6 +253,7 @@ class Connection:
                 self._listener.on_message(message, body)
 
     def _on_death(self, died: Died, lost_kinds: type | UnionType) -> None:
+        """Ask for a new worker, and repeat the unanswered requests of the kinds that the dead process handled."""
         self._listener.on_message(died, b"")
         self.send(encode(Restart()))
         for request, line, _ in self._unanswered.values():

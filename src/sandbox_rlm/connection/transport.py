@@ -22,7 +22,6 @@ from ..protocol.clip import Clip
 from ..protocol.limits import HEARTBEAT_SECONDS, MAX_LINE
 from ..protocol.lines import ProtocolError
 from ..protocol.ready import Ready
-from ..protocol.states.connection import ConnectionState, Silence
 from ..protocol.stream import Stream
 from ..tracing import Span
 from . import loader
@@ -48,20 +47,20 @@ class Transport:
         self._manager, self._sandbox = manager, sandbox
         self._on_ready, self._on_line = on_ready, on_line
         self._can_reattach: bool = getattr(sandbox, "can_reattach", False)
-        self._state = ConnectionState(self._can_reattach)
         self._stream = Stream()
         self._has_data = asyncio.Event()
         self._is_sealed = sealed_directory is not None
         self._directory_name = sealed_directory or f".sandbox-rlm-{uuid.uuid4().hex[:12]}"
         self._attempts = 0
-        self._has_heard_more = False
+        self._is_connected = False
+        self._has_guest_loaded = False  # it has sent more than `Ready`, which comes before most of its imports
         self._relay: str | None = None
         self._outage: Span | None = None
 
     @property
     def is_attached(self) -> bool:
-        """A guest that has sent only `Ready` may still be loading its code."""
-        return self._state.state == "attached" and self._has_heard_more
+        """Whether the guest can be working on what we send. A step's time counts only while this is true."""
+        return self._is_connected and self._has_guest_loaded
 
     def send(self, line: bytes) -> None:
         if self._stream.backlog > _MAX_BACKLOG:
@@ -70,7 +69,7 @@ class Transport:
         self._has_data.set()
 
     async def run(self, start_deadline: float, patience: float) -> None:
-        """It ends only by raising."""
+        """Connect, and connect again after each loss. This ends only by raising."""
         try:
             await retrying(self._connect, "start the worker", start_deadline)
             while True:
@@ -80,7 +79,7 @@ class Transport:
                 raise
             raise ConnectionLost(f"Lost the connection to the sandbox. {error} Raise start_timeout.") from None
         finally:
-            self._state.handle("close")
+            self._is_connected = False
             self._end_outage("failed")
 
     async def seal(self, directory: str) -> None:
@@ -92,14 +91,14 @@ class Transport:
             raise Ended(f"Compiling its packages failed ({how}). {noise.take().decode(errors='replace')}")
 
     async def _connect(self) -> None:
-        """Serve one connection to its end. One that did no good counts as a failed attempt, so that we back off."""
+        """Serve one connection to its end. Raise `TryAgain` if it was of no use, so that the next one is delayed."""
         self._attempts += 1
         attempt = _Attempt(self._can_reattach)
         try:
             await until_one_ends(lambda: self._serve(attempt), lambda: self._watch(attempt))
         except TryAgain as error:
             attempt.is_over = True
-            self._state.handle("lost")
+            self._is_connected = False
             if attempt.has_begun or self._relay:
                 await self._manager.raise_if_gone()  # first, since a sandbox that expired has lost no connection
             if attempt.has_begun and not self._can_reattach:
@@ -167,7 +166,7 @@ class Transport:
             attempt.ready.set()
             self._attach(ready)
         attempt.silence.heard()
-        self._has_heard_more |= bool(chunk)
+        self._has_guest_loaded |= bool(chunk)
         for line in self._stream.receive(chunk):
             attempt.was_of_use = True
             self._on_line(line)
@@ -179,7 +178,7 @@ class Transport:
             self._outage.end(outcome=outcome)
 
     def _attach(self, ready: Ready) -> None:
-        self._state.handle("ready")
+        self._is_connected = True
         self._end_outage("ok")
         if ready.relay == self._relay:
             self._stream.reconnect()
@@ -194,11 +193,35 @@ def advice_on_silence(sandbox: Sandbox | None) -> str:
     return getattr(sandbox, "silence_advice", "")
 
 
+class Silence:
+    """Counts the heartbeats that were missed in a row. A clock would take the host's own sleep for silence."""
+
+    def __init__(self, can_reattach: bool) -> None:
+        # A false alarm costs only a new connection if the backend can re-attach, and otherwise the whole session.
+        self.limit = 5 if can_reattach else 15
+        self._missed = 0
+        self._has_heard = False
+        self._unacknowledged_from: int | None = None
+
+    def heard(self) -> None:
+        self._has_heard = True
+
+    def is_too_long(self, acknowledged: int, has_backlog: bool) -> bool:
+        """Ask once for each heartbeat. It is also missed if we had data waiting and the guest acknowledged none."""
+        is_healthy = self._has_heard and acknowledged != self._unacknowledged_from
+        self._missed = 0 if is_healthy else self._missed + 1
+        self._has_heard = False
+        self._unacknowledged_from = acknowledged if has_backlog else None
+        return self._missed >= self.limit
+
+
 class _Attempt:
     """What lasts only as long as one connection."""
 
     def __init__(self, can_reattach: bool) -> None:
-        self.has_begun = self.was_of_use = self.is_over = False
+        self.has_begun = False  # the backend has started the loader
+        self.was_of_use = False  # it carried a message, or lasted for a heartbeat
+        self.is_over = False  # output that still comes is ignored
         self.code = b""  # for the loader to read
         self.ready = asyncio.Event()
         self.silence = Silence(can_reattach)

@@ -1,7 +1,8 @@
 """Keeps a sandbox alive while it is in use, and for `sandbox_timeout` afterwards.
 
-Renewal runs on a timer, and asks for no more than is owed. So steps send nothing, and never wait for it. Only the
-provider ends a sandbox: when nothing is owed, the host just stops asking.
+A call or a step *holds* the lease. The time that the sandbox is *owed* is `sandbox_timeout` while anything holds it,
+and counts down from there after the last release. A timer renews the lease for what is owed, so steps send no renewal
+and never wait for one. When nothing is owed the host stops asking, and the provider ends the sandbox.
 """
 
 import asyncio

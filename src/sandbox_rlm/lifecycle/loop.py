@@ -1,7 +1,7 @@
 """A session's private asyncio thread. It makes no difference whether the caller has a running loop of its own.
 
 Theory of operation. The loop's thread owns the sandbox, the connection and the running step. Other threads reach them
-through one door, `LoopThread.call`, and get results back through a `Pending`. Neither takes a lock, because Ctrl-C can
+only through `LoopThread.call`, and get results back through a `Pending`. Neither takes a lock, because Ctrl-C can
 strike the calling thread between any two instructions and would leave it held. That is why this is not anyio's
 `BlockingPortal`, whose futures do.
 """
@@ -56,7 +56,7 @@ class Pending(Generic[T]):
             waiter.put(None)
 
     def sleep(self, timeout: float, unless: "Pending[Any] | None" = None) -> None:
-        """Until there is a result, or `unless` has one, or the time is up."""
+        """Block until there is a result, or `unless` has one, or the time is up."""
         other, until = unless or self, time.monotonic() + timeout
         waiter: SimpleQueue[None] = SimpleQueue()
         try:
@@ -148,7 +148,7 @@ class LoopThread:
         except Exception as error:
             self._on_failure(error)
         await self._clean_up()
-        # It insists, because an SDK call that is just finishing can swallow a cancellation.
+        # Cancel repeatedly, because an SDK call that is just finishing can swallow a cancellation.
         while leftovers := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in leftovers:
                 task.cancel()

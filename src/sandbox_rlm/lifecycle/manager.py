@@ -1,4 +1,10 @@
-"""One sandbox, from the request for it to its deletion. Whatever happens in between, it is deleted."""
+"""One sandbox, from the request for it to its deletion. Whatever happens in between, it is deleted.
+
+Theory of operation. A request to create is never cancelled, because the provider would make the sandbox all the same
+and we would not learn its id. An answer can still be lost, which leaves a *stray*. So every attempt carries the same
+unique tag, and after a lost answer, all other sandboxes with that tag are deleted. Deletion first asks the sandbox to
+close, and then asks the backend to delete it by id. If both fail, the lease ends it.
+"""
 
 import asyncio
 import contextlib
@@ -39,7 +45,6 @@ class SandboxManager:
 
     async def create(self, until: float) -> Sandbox:
         async def attempt() -> Sandbox:
-            # Cancelling the request would not cancel the sandbox, and we would never learn its id.
             self._creating = asyncio.create_task(self._create_once())
             return await asyncio.shield(self._creating)
 
@@ -102,7 +107,7 @@ class SandboxManager:
         return True
 
     async def _delete_by_id(self, is_closed: bool) -> None:
-        """This blocks the loop, which has nothing else left to do, and at exit could start no thread."""
+        """This blocks the loop on purpose: it has nothing else to do, and Python starts no thread at exit."""
         assert isinstance(self._backend, CanList)
         try:
             if self.sandbox and not is_closed:

@@ -23,7 +23,7 @@ _DELETE_SECONDS = 20
 
 
 class SnapshotManager:
-    """Requests block a thread of its own. So Ctrl-C cannot cut one short, and the deletion also runs at exit."""
+    """Makes its requests on a thread of its own, so Ctrl-C cannot cut one short and the deletion runs at exit too."""
 
     def __init__(self, backend: CanSnapshot, session_id: str) -> None:
         self._backend = backend

@@ -23,7 +23,7 @@ class Contents:
 
 
 def save(connection: Connection, packages: Packages, held_back: dict[str, str], snapshot: SnapshotManager) -> Contents:
-    """For a sandbox that has started and run nothing. It is of no further use afterwards."""
+    """Take a snapshot of a sandbox that has started and run nothing. It can run no step afterwards."""
     assert connection.sandbox
     layers = packages.install_dspy(connection.deadline())
     directory = connection.seal()

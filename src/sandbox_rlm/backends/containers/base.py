@@ -46,7 +46,7 @@ class ContainerBackend:
 
     @property
     def shared_memory_size_mb(self) -> int:
-        """Files there outlive a worker. So even with both it and the scratch space full, a new worker has room."""
+        """The size of /dev/shm. Files outlive a worker, so it and the scratch space must leave room for a new one."""
         return (self.memory_mb - self.scratch_size_mb) * 3 // 4
 
 
@@ -90,7 +90,7 @@ class ContainerSandbox(Sandbox):
         raise NotImplementedError
 
     def _exit_status(self, status: int, complaint: str) -> int:
-        """Python's, given the program's. Raise if it was the program that failed."""
+        """Python's exit status, given that of the engine's program. Raise if it was that program that failed."""
         raise NotImplementedError
 
 

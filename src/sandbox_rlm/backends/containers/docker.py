@@ -183,7 +183,7 @@ _pulls: dict[tuple[int, str, str], concurrent.futures.Future[None]] = {}
 
 
 async def _pull(program: Program, image: str) -> None:
-    """All starts share one pull. A slow one goes on by itself, so that each can time out or be cancelled."""
+    """All starts share one pull, which has a thread of its own. So a start that gives up does not end the pull."""
 
     def pull(outcome: concurrent.futures.Future[None]) -> None:
         try:

@@ -70,7 +70,7 @@ _DIAGNOSES: Sequence[Diagnosis] = [
     (_LOST, TryAgain, ""),
 ]
 # Once there is a sandbox, a cluster that does not answer is worth waiting for.
-_LATER_DIAGNOSES: Sequence[Diagnosis] = [(_UNREACHABLE, TryAgain, ""), *_DIAGNOSES]
+_DIAGNOSES_AFTER_CREATE: Sequence[Diagnosis] = [(_UNREACHABLE, TryAgain, ""), *_DIAGNOSES]
 
 # By process, since a forked child may inherit a held lock, and by settings, since each call copies the backend.
 _quotas: dict[tuple[int, str], Quota] = {}
@@ -132,19 +132,19 @@ class KubernetesBackend(ContainerBackend):
             template["spec"]["runtimeClassName"] = self.runtime_class
         kubectl = _kubectl(self.context, self.namespace)
         pod = manifests.merged(template, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}})
-        namespace = await self._try_out(kubectl, pod)
+        namespace = await self._dry_run(kubectl, pod)
         # The user may switch to another context while the sandbox lives. Inside a cluster there is none.
         context = self.context or await kubectl.ask("config", "view", "--output=jsonpath={.current-context}")
-        kubectl = _kubectl(context, namespace, _LATER_DIAGNOSES)
+        kubectl = _kubectl(context, namespace, _DIAGNOSES_AFTER_CREATE)
         job = manifests.job(name, spec, template)
         await kubectl.ask("create", "--validate=false", "--filename=-", stdin=json.dumps(job))
         sandbox = _Pod(self, kubectl, name, spec)
         try:
             while not await sandbox.is_admitted():
                 try:
-                    await self._try_out(kubectl, pod)
+                    await self._dry_run(kubectl, pod)
                 except Throttled:  # a pod has taken the last of the quota, and it may be ours
-                    if not await sandbox.look():
+                    if not await sandbox.find_pod():
                         raise
                 if sandbox.age > 10 * _ADMISSION_SECONDS:
                     raise TryAgain("The cluster made no pod for the Job. `kubectl get events` may say why.")
@@ -153,7 +153,7 @@ class KubernetesBackend(ContainerBackend):
             raise
         return sandbox
 
-    async def _try_out(self, kubectl: Program, pod: Mapping[str, Any]) -> str:
+    async def _dry_run(self, kubectl: Program, pod: Mapping[str, Any]) -> str:
         """The pod's namespace, if it would be admitted. A Job would report a refusal only later, in an event."""
         validate = f"--validate={str(bool(self.pod)).lower()}"  # it is slow, and only the user's settings need it
         options = ["--dry-run=server", validate, "--filename=-", "--output=jsonpath={.metadata.namespace}"]
@@ -185,7 +185,7 @@ class _Pod(ContainerSandbox):
 
     async def is_admitted(self) -> bool:
         until = self.age + _ADMISSION_SECONDS
-        while not (pod := await self.look()) and self.age < until:
+        while not (pod := await self.find_pod()) and self.age < until:
             await asyncio.sleep(_POLL_SECONDS)
         return bool(pod)
 
@@ -194,7 +194,7 @@ class _Pod(ContainerSandbox):
         patch = json.dumps({"spec": {"activeDeadlineSeconds": math.ceil(self.age) + seconds}})
         await self._program.ask("patch", "job", self.id, "--type=merge", f"--patch={patch}")
         if self._running_pod:
-            self._check_alive(await self.look())
+            self._check_alive(await self.find_pod())
 
     async def close(self) -> None:
         await self._disconnect()
@@ -211,15 +211,15 @@ class _Pod(ContainerSandbox):
         # kubectl may exit with 0 when its connection is cut.
         raise self._program.error(complaint, otherwise=TryAgain)
 
-    async def look(self) -> dict[str, Any] | None:
+    async def find_pod(self) -> dict[str, Any] | None:
         answer = await self._program.ask("get", "pods", "-ojson", f"--selector=job-name={self.id}")
         return next(iter(json.loads(answer)["items"]), None)
 
     async def _wait_until_running(self) -> str:
-        """A wait of more than a few seconds is left to the caller, who is told what it is for."""
+        """The pod's name. After a few seconds this raises `Throttled`, so that the caller logs why it waits."""
         until = self.age + _QUIET_SECONDS
         while True:
-            pod = self._check_alive(await self.look())
+            pod = self._check_alive(await self.find_pod())
             name, status = str(pod["metadata"]["name"]), pod["status"]
             states = _states(pod)
             if states and all("running" in state for state in states):
@@ -260,7 +260,7 @@ class _Pod(ContainerSandbox):
         raise SandboxGone(f"{how} {self.memory_advice}" if reason == "OOMKilled" else how)
 
     async def _last_event(self, pod: str) -> str:
-        """Such as: Pulling image "python"."""
+        """What the cluster last reported of the pod, such as that it is pulling the image."""
         with contextlib.suppress(BackendError):
             answer = await self._program.ask("get", "events", "-ojson", f"--field-selector=involvedObject.name={pod}")
             if events := json.loads(answer)["items"]:
@@ -269,7 +269,7 @@ class _Pod(ContainerSandbox):
 
 
 def _states(pod: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those of our own containers, the guest's first."""
+    """The states of our two containers, the guest's first."""
     states = {each["name"]: each["state"] for each in pod["status"].get("containerStatuses", [])}
     return [states[name] for name in (manifests.GUEST, manifests.GATEWAY) if name in states]
 

@@ -1,4 +1,9 @@
-"""The Pod and the Job of a Kubernetes sandbox."""
+"""The Pod and the Job of a Kubernetes sandbox.
+
+The pod has two containers. Model code runs in the guest's, whose process 1 (scripts/pod_init.py) sets the limits and
+the socket filter that all its descendants inherit. What `kubectl exec` starts would inherit neither, so it goes to the
+gateway, where scripts/pod_client.py hands its streams to that process 1.
+"""
 
 import secrets
 from collections.abc import Mapping
@@ -28,7 +33,7 @@ def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict
         sources.insert(1, scripts.source("seccomp", "sandbox_rlm.guest") + "\nshut_sockets()")
     # A node may kill the whole container at its limit, so a process gets a MemoryError somewhat before that.
     process_bytes = caps.memory_mb * 2**20 * 7 // 8
-    # Each is compiled in its turn, so that a Python that is too old gets to say so.
+    # Each source is compiled only when it is reached, so an old Python fails the version check and not on syntax.
     init = ["\n".join(f"exec({source!r})" for source in sources), str(process_bytes), str(caps.processes or 0)]
     guest = _container(GUEST, image, init) | {
         "resources": {
@@ -110,7 +115,7 @@ def _container(name: str, image: str, script: list[str]) -> dict[str, Any]:
         "image": image,
         "command": [*scripts.PYTHON, *script],
         "workingDir": "/",
-        # This file is on the node's disk, has no cap and ends up in the pod's status. Here the guest cannot reach it.
+        # The node keeps this file on its disk and shows it in the pod's status, so it is out of the guest's reach.
         "terminationMessagePath": "/root/termination-log",
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {

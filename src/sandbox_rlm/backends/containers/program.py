@@ -104,7 +104,7 @@ class Program:
     diagnoses: Sequence[Diagnosis]
     """The first that matches is taken."""
     options: Sequence[str] = ()
-    """For every command."""
+    """Arguments that come first in every command."""
 
     async def start(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> Process:
         process = Process(on_stdout, on_stderr)
@@ -133,7 +133,7 @@ class Program:
     def ask_blocking(
         self, *arguments: str, harmless: str | None = None, timeout: float | None = PATIENCE, **files: Any
     ) -> str:
-        """Like `ask`. A failure whose complaint matches `harmless` is none. `files` may be stdin and stdout."""
+        """Like `ask`, but ignores a failure whose complaint matches `harmless`. `files` may be stdin and stdout."""
         try:
             done = subprocess.run(self._command(arguments), timeout=timeout, **(_OPTIONS | files))
         except subprocess.TimeoutExpired:
@@ -146,6 +146,7 @@ class Program:
         return str((done.stdout or b"").decode())
 
     def error(self, complaint: str, otherwise: type[BackendError] = BackendError) -> BackendError:
+        """The error for what a failed command wrote to stderr. Its kind is `otherwise` if no diagnosis matches."""
         lines = [line for line in complaint.splitlines() if not re.match(_ASIDE, line)]
         whole = " ".join(" ".join(lines).split()).removeprefix(f"{self.name}: ").rstrip(".")
         said = whole[-1000:]

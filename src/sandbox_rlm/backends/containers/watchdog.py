@@ -22,7 +22,7 @@ class Watchdog:
         self._answers: collections.deque[asyncio.Future[str | None]] = collections.deque()
 
     async def start(self, program: Program, command: Sequence[str], lease: int) -> str:
-        """Returns its first line."""
+        """Start the container, and return the magic number of its Python's bytecode, in hex."""
         greeting = self._expect_answer()
         script = [*scripts.PYTHON[1:], scripts.source("watchdog"), str(lease)]
         self._process = await program.start([*command, *script], self._receive, ignore)

@@ -38,9 +38,8 @@ for folder in ("/tmp/home", "/tmp/work"):
         posix.mkdir(folder)
 posix.chdir("/tmp/work")
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump may be written on the host
-env = {
-    name: value for name, value in posix.environ.items() if value
-}  # an empty one is how the engine is told to leave it out
+# Docker cannot be told to leave a proxy variable out, only to make it empty.
+env = {name: value for name, value in posix.environ.items() if value}
 for pair in data.split(b"\0"):
     name, value = pair.split(b"=", 1)
     env[name] = value
