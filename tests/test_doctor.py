@@ -81,8 +81,8 @@ def test_a_healthy_backend_passes(doctor, backend, backend_name, standins, caplo
     assert all(name in progress and (name in not_applicable or checks[name]["seconds"] >= 0) for name in CHECKS)
     assert report["versions"]["dspy"] == dspy.__version__ and "sandbox-rlm" in report["versions"]
     assert ("does not show" in checks["lease renewal"]["detail"]) == (backend_name == "superserve")
-    # A cold cache or a slow pod may be announced.
-    assert all(each.startswith(("Building packages", "Waiting")) for each in warnings_in(caplog))
+    notices_of_waits = ("Building packages", "Uploading", "Waiting")  # with a cold cache, or on a busy machine
+    assert not [warning for warning in warnings_in(caplog) if not warning.startswith(notices_of_waits)]
     if provider := standins.get(backend_name):
         assert (provider.stats()["created"], provider.sandboxes()) == (1, [])
         assert provider.api_key not in json.dumps(report) + progress
