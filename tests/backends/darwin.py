@@ -19,6 +19,7 @@ import zlib
 
 # Inherited by every descendant and readable from outside, as membership of a sandbox is.
 _MARK = resource.RLIMIT_RTTIME
+_PIDFD_OPEN = 434  # conda's Python has no os.pidfd_open
 # Run first in the sandbox. It answers only kern.procargs2 about the parent, with this error or none.
 _SYSCTL = """
 import ctypes, os, types
@@ -70,7 +71,7 @@ class _IntType:
 
 class _Kqueue:
     def control(self, events, _):
-        self._descriptor = os.pidfd_open(events[0])
+        self._descriptor = ctypes.CDLL(None).syscall(_PIDFD_OPEN, events[0], 0)
 
     def fileno(self):
         return self._descriptor
@@ -86,10 +87,11 @@ def _close_kqueues():
 
 
 def _scandir_with_flags(directory, scandir=os.scandir):
-    for entry in scandir(directory):
-        yield types.SimpleNamespace(
-            name=entry.name, is_dir=entry.is_dir, stat=lambda **_: types.SimpleNamespace(st_flags=2)
-        )
+    """Only deleting, which goes by descriptors, reads the flags."""
+    if not isinstance(directory, int):
+        return scandir(directory)
+    flagged = types.SimpleNamespace(st_flags=2)
+    return [types.SimpleNamespace(name=e.name, is_dir=e.is_dir, stat=lambda **_: flagged) for e in scandir(directory)]
 
 
 def _mark_of(plan):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 import venv
 from contextlib import asynccontextmanager, suppress
@@ -20,12 +21,14 @@ import psutil
 import pytest
 
 import sandbox_rlm
+from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.backends.base import Backend, BackendError, DiskFull, SandboxGone, Spec
-from sandbox_rlm.backends.local import LocalBackend, environment, landlock, macos, policy, proof, sandbox
+from sandbox_rlm.backends.local import LocalBackend, disk, environment, landlock, macos, policy, proof, sandbox
 from sandbox_rlm.backends.local.plan import Plan
 from sandbox_rlm.guest import writers
 from tests.backends import darwin
 from tests.backends.kernels import NO_NAMESPACES, patch_launcher
+from tests.support import error_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests stand in for other kernels with seccomp")
 
@@ -118,6 +121,15 @@ def namespaces():
 
 
 @pytest.fixture
+def imitation(tmp_path):
+    sandbox_exec = tmp_path / "sandbox-exec"
+    command = shlex.join([sys.executable, "-I", "-S", darwin.__file__, sandbox_rlm.__path__[0]])
+    sandbox_exec.write_text(f'#!/bin/sh\nexec {command} "$@"')
+    sandbox_exec.chmod(0o755)
+    return f"__import__('runpy').run_path({darwin.__file__!r})['imitate']({str(sandbox_exec)!r})"
+
+
+@pytest.fixture
 def secret(tmp_path):
     path = tmp_path / "secret"
     path.write_text("decoy")
@@ -142,8 +154,8 @@ def spec(template=None, network=False, env=None):
 
 
 @asynccontextmanager
-async def started(code, memory_mb=None, **options):
-    guest = Guest(await LocalBackend(memory_mb=memory_mb).create(spec(**options)))
+async def started(code, memory_mb=None, scratch_mb=None, **options):
+    guest = Guest(await LocalBackend(memory_mb=memory_mb, scratch_mb=scratch_mb).create(spec(**options)))
     try:
         arguments = ["-u", "-X", "utf8", "-c", PRELUDE + textwrap.dedent(code)]
         await guest.box.run(arguments, guest.out.extend, guest.err.extend)
@@ -197,13 +209,18 @@ class TestSettings:
         backend = LocalBackend(memory_mb=512)
         assert isinstance(backend, Backend)
         assert pickle.loads(pickle.dumps(backend)) == backend
-        assert repr(backend) == "LocalBackend(memory_mb=512)"
+        assert repr(backend) == "LocalBackend(memory_mb=512, scratch_mb=None)"
         assert backend.name == "local"
 
     @pytest.mark.parametrize("memory_mb", [0, -1, 63, 2**40, True, 512.0, "512"])
     def test_a_bad_cap_fails_at_once(self, memory_mb):
         with pytest.raises((TypeError, ValueError), match="memory_mb"):
             LocalBackend(memory_mb=memory_mb)
+
+    @pytest.mark.parametrize("scratch_mb", [0, 7, 2**40, True, "512"])
+    def test_a_bad_cap_on_files_fails_at_once(self, scratch_mb):
+        with pytest.raises((TypeError, ValueError), match="scratch_mb"):
+            LocalBackend(scratch_mb=scratch_mb)
 
     def test_a_template_is_an_error(self):
         with pytest.raises(BackendError, match="template"):
@@ -305,6 +322,33 @@ class TestProcess:
             assert child.wait() == -signal.SIGINT
         """)
 
+    @pytest.mark.parametrize("method", ["fork", "spawn"])
+    def test_pools_locks_and_shared_memory_work(self, before_launch, method):
+        before_launch(NO_NAMESPACES)
+        script = f"""
+            import multiprocessing
+            from concurrent.futures import ProcessPoolExecutor
+            from multiprocessing.shared_memory import SharedMemory
+
+            def add(total, name):
+                memory = SharedMemory(name)
+                with total.get_lock():
+                    total.value += memory.buf[0]
+
+            if __name__ == "__main__":
+                context = multiprocessing.get_context({method!r})
+                with ProcessPoolExecutor(2, context) as pool:
+                    assert list(pool.map(abs, [-1, -2])) == [1, 2]
+                total, memory = context.Value("i", 2), SharedMemory(create=True, size=8)
+                memory.buf[0] = 40
+                child = context.Process(target=add, args=[total, memory.name])
+                child.start(), child.join(), memory.unlink()
+                print(total.value)
+        """
+        code = f"print({textwrap.dedent(script)!r}, file=open('a.py', 'w'), flush=True); os.system('python a.py')"
+        guest = run(code)
+        assert (guest.out, guest.err) == (b"42\n", b"")
+
     def test_modes_and_times_change_in_scratch(self, kernel):
         check("""
             with open("script", "w") as file:
@@ -320,7 +364,7 @@ class TestProcess:
         """)
 
     def test_chmod_fails_where_nobody_can_answer_it(self, before_launch):
-        before_launch(f"{NO_NAMESPACES}; seccomp.listen('add_key')")
+        before_launch(f"{NO_NAMESPACES}; seccomp.listen(seccomp.always(seccomp.ASK_LISTENER, 'add_key'))")
         check("open('a', 'w'); assert fails(os.chmod, 'a', 0o755)")
 
     def test_namespaces_give_a_root_that_holds_only_what_is_granted(self, namespaces, secret):
@@ -362,13 +406,35 @@ class TestConfinement:
         grants = policy.Grants(network=True)
         assert not [name for name in names.split() if grants.covers(f"/etc/{name}")]
 
-    def test_the_shared_part_of_the_cache_is_read_only(self, kernel, tmp_path, monkeypatch):
+    def test_of_the_cache_a_guest_reads_only_its_own_parts(self, kernel, tmp_path, monkeypatch):
         monkeypatch.setenv("SANDBOX_RLM_CACHE", str(tmp_path))
-        check("""
-            shared = os.environ["SANDBOX_RLM_SHARED"]
-            assert os.listdir(shared) == [] and fails(os.mkdir, shared + "/new")
-            assert fails(open, shared + "/../launch.py")
+        (other := tmp_path / "shared/sandbox-other/module.py").parent.mkdir(parents=True)
+        other.touch()
+        check(f"""
+            bytecode = os.environ["SANDBOX_RLM_BYTECODE"]
+            assert os.listdir(bytecode) == [] and fails(os.mkdir, bytecode + "/new")
+            assert fails(open, {str(other)!r}) and fails(open, "{tmp_path}/launch.py")
         """)
+        assert list(tmp_path.glob("shared/sandbox-*")) == [other.parent]
+
+    def test_a_sandbox_starts_though_the_cache_cannot_be_written(self, kernel, secret, monkeypatch):
+        monkeypatch.setenv("SANDBOX_RLM_CACHE", str(secret))
+        check("assert os.listdir('../../layers') == [] and fails(os.mkdir, '../../layers/new')")
+
+    def test_dev_shm_is_shared_with_nobody(self, kernel):
+        with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="decoy-") as decoy:
+            name = os.path.basename(decoy.name)
+            code = f"""
+                from multiprocessing.shared_memory import SharedMemory
+                assert fails(open, {decoy.name!r}) and fails(SharedMemory, {name!r})
+                assert fails(os.unlink, {decoy.name!r}) and fails(os.link, {decoy.name!r}, "{decoy.name}-link")
+                assert fails(open, "{decoy.name}-plain") and fails(SharedMemory, "{name}-left")
+                fails(open, "{decoy.name}-plain", "w")
+                os.open("{decoy.name}-left", os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                assert fails(os.open, "/dev/shm/../plan", os.O_NOFOLLOW)
+            """
+            check(code), check(code)
+            assert [path.name for path in Path("/dev/shm").glob(f"{name}*")] == [name]
 
     def test_installed_packages_are_read_only(self, kernel, tmp_path, monkeypatch):
         module = tmp_path / "site-packages" / "module.py"
@@ -461,6 +527,48 @@ class TestInstallations:
         with host(f"print(start({code!r})); do(box.close())", scratch, project / ".venv/bin/python", cwd=project) as it:
             assert it.stdout.read() == "True\n"
 
+    def test_a_python_that_was_started_by_a_relative_path_runs(self, scratch, tmp_path):
+        venv.create(tmp_path / ".venv", symlinks=True)
+        (tmp_path / "app").mkdir()
+        code = "print(start('print(sys.prefix)')); do(box.close())"
+        with host(code, scratch, "../.venv/bin/python", cwd=tmp_path / "app") as process:
+            assert process.stdout.read() == f"{tmp_path}/.venv\n"
+
+    def test_an_environment_gives_its_libraries_and_programs_and_nothing_else(self, kernel, monkeypatch, tmp_path):
+        prefix = tmp_path / "environment"
+        given = ["bin/tool", "lib/libtool.so", "include/tool.h", "share/tool/data", "ssl/cacert.pem"]
+        names = """
+            bin/activate bin/activate.fish bin/postactivate bin/.env pip.conf .condarc conda-meta/state
+            etc/conda/activate.d/keys.sh src/checkout/.git/config envs/other/lib/private.py ssl/private/key.pem
+        """
+        withheld = names.split()
+        for name in given + withheld:
+            (prefix / name).parent.mkdir(parents=True, exist_ok=True)
+            (prefix / name).write_text("#!/bin/sh\necho ran")
+        for name in ("bin/tool", "bin/postactivate"):
+            (prefix / name).chmod(0o755)
+        (prefix / "bin/same").symlink_to("tool")
+        monkeypatch.setattr(sys, "exec_prefix", str(prefix))
+        monkeypatch.setenv("PATH", f"{prefix}/bin", prepend=":")
+        check(f"""
+            assert [name for name in {given + withheld} if not fails(open, f"{prefix}/{{name}}")] == {given}
+            assert subprocess.getoutput("tool; same") == "ran\\nran"
+        """)
+
+    def test_an_environment_under_usr_is_not_granted_as_a_part_of_the_system(self, monkeypatch, tmp_path):
+        for name in ("other/file", "venv/lib/file", "venv/pyvenv.cfg", "venv/pip.conf"):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).touch()
+        contains = policy._contains
+        monkeypatch.setattr(
+            policy, "_contains", lambda tree, path: contains(tmp_path.as_posix() if tree == "/usr" else tree, path)
+        )
+        monkeypatch.setattr(policy, "_SYSTEM", f"{policy._SYSTEM} {tmp_path}")
+        monkeypatch.setattr(sys, "exec_prefix", f"{tmp_path}/venv")
+        covers = policy.Grants(network=False).covers
+        assert covers(tmp_path / "other/file") and covers(tmp_path / "venv/lib/file")
+        assert not covers(tmp_path / "venv/pip.conf") and not covers("/usr/local/pip.conf")
+
     def test_user_site_packages_are_importable(self, scratch, tmp_path):
         packages = tmp_path / ".local/lib/python{}.{}/site-packages".format(*sys.version_info)
         packages.mkdir(parents=True)
@@ -491,14 +599,6 @@ class TestInstallations:
 
 
 class TestMacos:
-    @pytest.fixture
-    def imitation(self, tmp_path):
-        sandbox_exec = tmp_path / "sandbox-exec"
-        command = shlex.join([sys.executable, "-I", "-S", darwin.__file__, sandbox_rlm.__path__[0]])
-        sandbox_exec.write_text(f'#!/bin/sh\nexec {command} "$@"')
-        sandbox_exec.chmod(0o755)
-        return f"__import__('runpy').run_path({darwin.__file__!r})['imitate']({str(sandbox_exec)!r})"
-
     def test_the_launcher_runs_under_an_imitation(self, before_launch, imitation, secret):
         before_launch(imitation)
         code = f"""
@@ -547,14 +647,14 @@ class TestMacos:
         assert granted == [f"{tmp_path}/Xcode-beta.app/Contents"]
 
     def test_paths_stay_out_of_the_profile(self):
-        plan = Plan("/root of it", [], {}, ['/odd") (allow default'], {}, network=False, memory=1)
+        plan = Plan("/root of it", [], {}, ['/odd") (allow default'], {}, False, memory=1, scratch=1, layers="")
         _, profile, *parameters = macos.profile_arguments(plan)
         assert 'READABLE_0=/odd") (allow default' in parameters
         assert "allow default" not in profile and "network" not in profile
         assert profile.count("(") == profile.count(")")
 
     def test_the_proof_runs_alone_and_refuses_when_unconfined(self, tmp_path):
-        Plan(str(tmp_path), ["/bin/echo", "ran"], {}, [], {}, network=False, memory=1).save()
+        Plan(str(tmp_path), ["/bin/echo", "ran"], {}, [], {}, False, memory=1, scratch=1, layers="").save()
         (tmp_path / "canary").touch()
         command = [sys.executable, "-I", "-S", "-c", Path(proof.__file__).read_text(), tmp_path, "0"]
         done = subprocess.run(command, capture_output=True, text=True)
@@ -644,7 +744,131 @@ class TestMemory:
         """)
 
 
+class TestDisk:
+    """The loops have ends, so that a cap which fails cannot fill this machine's disk."""
+
+    CHUNKS = textwrap.dedent("""
+        import os, subprocess, tempfile, time
+        chunks = lambda: (time.sleep(0.002) or bytes(2**20) for _ in range(400))
+    """)
+
+    @pytest.fixture(params=["namespaces", "no namespaces", "macOS"])
+    def small(self, request, before_launch, imitation):
+        before_launch({"namespaces": "", "no namespaces": NO_NAMESPACES, "macOS": imitation}[request.param])
+        with SandboxInterpreter(backend=LocalBackend(scratch_mb=16)) as box:
+            box(self.CHUNKS)
+            box("kept = 42")
+            yield box
+
+    def goes_on(self, box):
+        code = "os.system('rm -rf big*'); open('after', 'wb').write(bytes(2**23)), kept, os.remove('after')"
+        assert box(code) == (2**23, 42, None)
+
+    def test_one_file_stops_at_the_cap(self, small):
+        error = error_of(small, "with open('big', 'wb') as file: file.writelines(chunks())")
+        assert "File too large" in error and "16 MiB" in error and "scratch_mb" in error
+        assert small("os.path.getsize('big')") <= 2**24
+        self.goes_on(small)
+
+    def test_many_files_stop_near_the_cap(self, small):
+        error = error_of(small, "for n, chunk in enumerate(chunks()): open(f'big{n}', 'wb').write(chunk)")
+        assert "No space left" in error and "scratch_mb" in error
+        self.goes_on(small)
+
+    def test_code_that_ignores_the_error_is_killed(self, small):
+        code = """
+            import signal; signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            for n, chunk in enumerate(chunks()): open(f'big{n}', 'wb').write(chunk)
+        """
+        assert "no room left for files" in error_of(small, textwrap.dedent(code))
+        small("import os")
+        self.goes_on(small)
+
+    @pytest.mark.parametrize(
+        "code",
+        [
+            "held = []\nfor chunk in chunks(): held.append(tempfile.TemporaryFile()); held[-1].write(chunk)",
+            "subprocess.run('for n in $(seq 400); do head -c 1M /dev/zero > $HOME/$n; done', shell=True, check=True)",
+            "for n in range(100_000): open(str(n), 'w').close()",
+        ],
+        ids=["unnamed files", "another program", "empty files"],
+    )
+    def test_other_ways_to_take_room_count(self, code):
+        with SandboxInterpreter(backend=LocalBackend(scratch_mb=16)) as box:
+            box(self.CHUNKS)
+            assert "scratch_mb" in error_of(box, code)
+
+    def test_room_cannot_be_taken_all_at_once(self):
+        code = """
+            import ctypes
+            file = os.open("big", os.O_WRONLY | os.O_CREAT)
+            keep_size, size = 1, ctypes.c_long(2**26)
+            assert ctypes.CDLL(None).fallocate(file, keep_size, ctypes.c_long(0), size) == -1
+            os.posix_fallocate(file, 0, 2**20)
+            assert os.stat("big").st_size == 2**20
+        """
+        check(code, scratch_mb=16)
+
+    def test_an_upload_past_the_cap_is_refused_until_files_are_deleted(self):
+        async def main():
+            async with started("print(os.getcwd()); input()", scratch_mb=10) as guest:
+                directory = await guest.first_line()
+                for name in "ab":
+                    await guest.box.upload(f"{directory}/{name}", bytes(2**22))
+                with pytest.raises(DiskFull, match="scratch_mb"):
+                    await guest.box.upload(f"{directory}/c", bytes(2**22))
+                os.remove(f"{directory}/a")
+                await guest.box.upload(f"{directory}/c", bytes(2**22))
+
+        asyncio.run(main())
+
+    @pytest.fixture
+    def small_disk(self, monkeypatch, tmp_path):
+        """A disk of 64 MiB that holds only `tmp_path`. Gives a function that writes so many MiB there."""
+
+        def status(_):
+            free = 2**26 - sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+            return os.statvfs_result((1, 1, 2**26, free, free, 0, 0, 0, 0, 255))
+
+        monkeypatch.setattr(os, "statvfs", status)
+        (tmp_path / "root").mkdir()
+        return lambda size, place="root": (tmp_path / place / os.urandom(8).hex()).write_bytes(b"x" * (size << 20))
+
+    def test_a_guest_is_warned_then_killed_then_ended_before_the_disk_is_full(self, small_disk, tmp_path):
+        watch, verdicts = disk.Watch(f"{tmp_path}/root", cap=2**40), []
+        assert watch.meter.room == 2**25
+        while disk.END not in verdicts:
+            small_disk(2)
+            verdicts.append(watch.judge(0) if watch.meter.look() else disk.CARRY_ON)
+        assert verdicts.index(disk.WARN) == 15 < verdicts.index(disk.KILL) and watch.meter.free > 0
+
+    def test_a_guest_is_not_blamed_for_what_others_write(self, small_disk, tmp_path):
+        watch = disk.Watch(f"{tmp_path}/root", cap=2**40)
+        small_disk(60, place=".")
+        assert watch.meter.look() and watch.judge(0) == disk.CARRY_ON
+
+    def test_files_that_cannot_be_listed_count(self, small_disk, tmp_path, monkeypatch):
+        meter = disk.Meter(f"{tmp_path}/root", cap=2**23)
+        small_disk(8)
+        monkeypatch.setattr(disk, "_add_up", lambda *_, **__: (0, False))
+        assert not meter.take(1)
+
+
 class TestLifetime:
+    def test_a_slow_deletion_is_no_failure_and_goes_on(self, before_launch, scratch, tmp_path, monkeypatch, caplog):
+        os.mkfifo(gate := tmp_path / "gate")
+        before_launch(
+            "from sandbox_rlm.backends.local import scratch; remove = scratch.remove; "
+            f"scratch.remove = lambda path: (path == sys.argv[1] and open({str(gate)!r}).read(), remove(path))"
+        )
+        monkeypatch.setattr(sandbox, "_SECONDS_TO_WAIT_FOR_DELETION", 0.1)
+        with SandboxInterpreter(backend="local") as box:
+            box("open('file', 'w').close()")
+        is_left = any(scratch.iterdir())
+        gate.write_text("")
+        eventually(lambda: "sandbox-rlm-delete" not in [thread.name for thread in threading.enumerate()])
+        assert is_left and not any(scratch.iterdir()) and not caplog.records
+
     def test_close_ends_every_process(self, kernel, scratch):
         async def main():
             async with started(STRAYS) as guest:

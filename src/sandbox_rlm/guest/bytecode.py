@@ -11,16 +11,16 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 
-def use_shared_bytecode(shared: str, uncompiled: list[str]) -> None:
+def use_shared_bytecode(directory: str, uncompiled: list[str]) -> None:
     """From now on, the path of each module that has to be compiled is added to `uncompiled`."""
     loaders: Any = SourceFileLoader
-    read, write = loaders.get_data, loaders.set_data
+    read, write, load = loaders.get_data, loaders.set_data, loaders.get_code
     ending = f".{sys.implementation.cache_tag}.pyc"
 
     def get_data(loader: SourceFileLoader, path: str) -> Any:
         if str(path).endswith(ending):
             with contextlib.suppress(OSError):
-                data = read(loader, f"{shared}/bytecode{loader.path}{ending}")
+                data = read(loader, f"{directory}{loader.path}{ending}")
                 if zlib.crc32(memoryview(data)[:-4]).to_bytes(4, "big") == data[-4:]:
                     return data  # Python goes on to check that it was made from the source as it is now
         return read(loader, path)
@@ -29,4 +29,10 @@ def use_shared_bytecode(shared: str, uncompiled: list[str]) -> None:
         uncompiled.append(str(loader.path))
         write(loader, *args, **kwargs)
 
-    loaders.get_data, loaders.set_data = get_data, set_data
+    def get_code(loader: SourceFileLoader, name: str) -> Any:
+        try:
+            return load(loader, name)
+        except (EOFError, ValueError, TypeError):  # Python trusts any bytecode whose header is right
+            return loader.source_to_code(read(loader, loader.path), loader.path)
+
+    loaders.get_data, loaders.set_data, loaders.get_code = get_data, set_data, get_code

@@ -19,7 +19,7 @@ from .layers import Layers, active_layers, forget_modules
 from .link import Link
 from .stubs import Stubs
 
-_SHARED = os.environ.get("SANDBOX_RLM_SHARED")  # the part of the host's cache that a local guest can read
+_BYTECODE = os.environ.get("SANDBOX_RLM_BYTECODE")  # what the host has compiled for a local guest
 _MOST_UNCOMPILED = 3000
 
 
@@ -30,8 +30,8 @@ class Importer:
         self._link = link
         self._inbox = inbox
         self._uncompiled: list[str] = []
-        if _SHARED:
-            use_shared_bytecode(_SHARED, self._uncompiled)
+        if _BYTECODE:
+            use_shared_bytecode(_BYTECODE, self._uncompiled)
         self._layers = Layers(inbox)
         self._layers.restore()
         local_limits.keep_joblib_to_threads()
@@ -168,7 +168,6 @@ def describe_guest() -> dict[str, Any]:
         "macos": platform.mac_ver()[0] if sys.platform == "darwin" else "",
         "distributions": _distributions(),
         "layers": active_layers(),
-        "shared": _SHARED,
     }
 
 

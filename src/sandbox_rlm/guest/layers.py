@@ -49,7 +49,7 @@ class Layers:
     def install(self, name: str | None, pieces: list[str], with_commands: list[str]) -> None:
         """Add a layer, and put the commands of the distributions named in `with_commands` on PATH.
 
-        The name of a layer that the host shares is its absolute path.
+        The name of a layer that the host lends is its absolute path.
         """
         names = self._names
         if name and name not in names:

@@ -1,8 +1,16 @@
-"""Helps libraries past two limits of a local guest: a /proc that it can see but not read, and no unix sockets."""
+"""Helps code past a local guest's limits: a /proc that it can see but not read, no unix sockets, a cap on its files."""
 
+import errno
 import os
+import resource
+import signal
 from collections.abc import Callable
 from typing import Any
+
+from ..protocol.limits import MiB
+
+# The supervisor's signals to a guest that has no room and still grows: its warning, and the one that it kills with.
+_NO_ROOM, STILL_WRITING = signal.SIGUSR1, signal.SIGVTALRM
 
 
 def adjustments() -> dict[str, Callable[[Any], None]]:
@@ -14,6 +22,38 @@ def keep_joblib_to_threads() -> None:
     """Its processes are new Pythons, which have no adjustments. With psutil they would die after their first task."""
     if _is_proc_hidden():
         os.environ.setdefault("JOBLIB_MULTIPROCESSING", "0")
+
+
+def expect_full_disk(is_in_model_code: Callable[[], bool]) -> None:
+    """Before each step: have the supervisor's warnings raise `OSError` in it."""
+    is_warned = False
+
+    def on_warning(*_: object) -> None:
+        # One warning may be about writing that has ended, and must not stop the code that deletes the files.
+        nonlocal is_warned
+        if is_in_model_code():
+            is_warned = not is_warned
+            if not is_warned:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if _room() is not None:
+        signal.signal(_NO_ROOM, on_warning)
+
+
+def advice_on_full_disk() -> str:
+    """For an error that says so. Nothing in a guest that has no cap."""
+    if (room := _room()) is None:
+        return ""
+    return (
+        f"This sandbox has room for at most {room // MiB} MiB of files. Delete some, and write less. "
+        "(The user sets the limit with LocalBackend(scratch_mb=...); it is less if the host's disk is nearly full.)\n"
+    )
+
+
+def _room() -> int | None:
+    """What the sandbox had at its start, which is also the limit on one file."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def _do_without_proc(threadpoolctl: Any) -> None:

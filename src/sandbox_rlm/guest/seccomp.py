@@ -19,6 +19,7 @@ ALLOW = 0x7FFF0000
 PRETEND = 0x00050000  # "Fail" with errno 0: the call does nothing and reports success.
 DENY = PRETEND | errno.EPERM
 ABSENT = PRETEND | errno.ENOSYS
+ASK_LISTENER = 0x7FC00000
 NEW_LISTENER = 8
 
 _MACHINES = ("x86_64", "aarch64")
@@ -31,6 +32,7 @@ _NUMBERS: dict[str, tuple[int | None, int | None]] = {
     "chown": (92, None),
     "clone": (56, 220),
     "clone3": (435, 435),
+    "fallocate": (285, 47),
     "fanotify_init": (300, 262),
     "fchmod": (91, 52),
     "fchmodat": (268, 53),
@@ -53,6 +55,8 @@ _NUMBERS: dict[str, tuple[int | None, int | None]] = {
     "landlock_create_ruleset": (444, 444),
     "landlock_restrict_self": (446, 446),
     "lchown": (94, None),
+    "link": (86, None),
+    "linkat": (265, 37),
     "lremovexattr": (198, 15),
     "lsetxattr": (189, 6),
     "memfd_create": (319, 279),
@@ -101,6 +105,8 @@ _NUMBERS: dict[str, tuple[int | None, int | None]] = {
     "tgkill": (234, 131),
     "tkill": (200, 130),
     "truncate": (76, 45),
+    "unlink": (87, None),
+    "unlinkat": (263, 35),
     "unshare": (272, 97),
     "userfaultfd": (323, 282),
     "utime": (132, None),
@@ -115,7 +121,7 @@ _NUMBER_OFFSET, _ARCH_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
 _WORD = 0xFFFFFFFF
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = _ALL_THREADS = 1
-_ASK_LISTENER = 0x7FC00000
+_WAIT_KILLABLE = 32
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -173,9 +179,15 @@ def install(rules: list[Rule], *, newer_calls: int = ALLOW) -> None:
         raise OSError(f"seccomp: thread {thread} has a filter of its own")
 
 
-def listen(names: str) -> int:
-    """Have the space-separated calls answered by whoever holds the returned descriptor."""
-    return _load(_assemble(always(_ASK_LISTENER, names), ALLOW), NEW_LISTENER)
+def listen(rules: list[Rule]) -> int:
+    """Have the calls whose verdict is ASK_LISTENER answered by whoever holds the returned descriptor."""
+    code = _assemble(rules, ALLOW)
+    try:
+        return _load(code, NEW_LISTENER | _WAIT_KILLABLE)  # A signal then cannot repeat a call that was carried out.
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    return _load(code, NEW_LISTENER)  # Linux before 5.19
 
 
 def shut_sockets() -> None:

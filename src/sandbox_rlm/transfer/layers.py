@@ -1,4 +1,4 @@
-"""Gets a directory of packages to a guest: as an uploaded archive, or by sharing it from the cache if that is local."""
+"""Gets a directory of packages to a guest: as an uploaded archive, or lent from the cache if the guest is local."""
 
 import contextlib
 import re
@@ -11,9 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cache_location import shared_directory
 from ..connection import Connection
-from .cache import cached, digest
+from .cache import cached, digest, lend
 from .commands import Commands
 from .guest_python import GuestPython
 from .uploads import PIECE, ChunkedUpload
@@ -42,11 +41,10 @@ class Shipper:
         weakref.finalize(self, self.in_use.close)
 
     def ship(self, recipe: Recipe, guest: GuestPython, until: float) -> Layer:
-        sandbox = self._connection.sandbox
-        if sandbox and sandbox.is_local and guest.shared and guest.shared == shared_directory():
+        if directory := getattr(self._connection.sandbox, "layer_directory", None):
             key = [recipe.key, sys.implementation.cache_tag]
-            entry = cached("layer", key, lambda path: self._build_shared(recipe, path, until), shared=True)
-            return Layer(str(self.in_use.enter_context(entry)), [], [])
+            copy = lend("layer", key, lambda path: self._build_compiled(recipe, path, until), Path(directory))
+            return Layer(str(copy), [], [])
         name = digest(recipe.key)
         if name not in self._uploaded and name not in guest.layers:
             upload: Any = ChunkedUpload(self._connection, "packages", until)
@@ -55,7 +53,7 @@ class Shipper:
             self._uploaded[name] = upload.finish()
         return Layer(name, self._uploaded.get(name, []), [])
 
-    def _build_shared(self, recipe: Recipe, layer: Path, until: float) -> None:
+    def _build_compiled(self, recipe: Recipe, layer: Path, until: float) -> None:
         layer.mkdir()
         recipe.fill(layer)
         (layer / _COMPLETE).touch()

@@ -11,7 +11,9 @@ from sandbox_rlm.backends.local.sandbox import LocalSandbox, explain
 
 _DEFAULT_MEMORY_MB = 4096
 _LEAST_MEMORY_MB = 64
-_MOST_MEMORY_MB = 2**30
+_DEFAULT_SCRATCH_MB = 32768
+_LEAST_SCRATCH_MB = 8
+_MOST_MB = 2**30
 
 
 @dataclass(kw_only=True, unsafe_hash=True)
@@ -20,18 +22,16 @@ class LocalBackend:
 
     Args:
         memory_mb: The cap on a sandbox's memory, in MiB. By default 4096, or half the machine's memory if that is less.
+        scratch_mb: The cap on a sandbox's files, in MiB. By default 32768. The host's disk is never filled either way.
     """
 
     memory_mb: int | None = None
+    scratch_mb: int | None = None  # An older pickle lacks it, and so gets this default from the class.
     name: str = field(default="local", init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if self.memory_mb is None:
-            return
-        if isinstance(self.memory_mb, bool) or not isinstance(self.memory_mb, int):
-            raise TypeError(f"memory_mb must be a whole number of MiB, not {self.memory_mb!r}")
-        if not _LEAST_MEMORY_MB <= self.memory_mb <= _MOST_MEMORY_MB:
-            raise ValueError(f"memory_mb must be from {_LEAST_MEMORY_MB} to {_MOST_MEMORY_MB}, not {self.memory_mb}")
+        _check_size("memory_mb", self.memory_mb, _LEAST_MEMORY_MB)
+        _check_size("scratch_mb", self.scratch_mb, _LEAST_SCRATCH_MB)
 
     async def create(self, spec: Spec) -> Sandbox:
         if spec.template is not None:
@@ -44,9 +44,18 @@ class LocalBackend:
         except OSError as error:
             raise BackendError(refusal(error)) from error
         try:
-            return LocalSandbox(spec, self.memory_mb or _default_memory_mb())
+            return LocalSandbox(spec, self.memory_mb or _default_memory_mb(), self.scratch_mb or _DEFAULT_SCRATCH_MB)
         except OSError as error:
             raise BackendError(f"Cannot start the local sandbox: {explain(error)}") from error
+
+
+def _check_size(name: str, size: object, least: int) -> None:
+    if size is None:
+        return
+    if isinstance(size, bool) or not isinstance(size, int):
+        raise TypeError(f"{name} must be a whole number of MiB, not {size!r}")
+    if not least <= size <= _MOST_MB:
+        raise ValueError(f"{name} must be from {least} to {_MOST_MB}, not {size}")
 
 
 def _check_system() -> None:

@@ -5,8 +5,8 @@ import site
 import sys
 from collections.abc import Mapping
 
-from sandbox_rlm.backends.local.policy import Grants
-from sandbox_rlm.cache_location import SHARED_VARIABLE
+from sandbox_rlm.backends.local.policy import Grants, python
+from sandbox_rlm.cache_location import BYTECODE_VARIABLE
 
 _MB_PER_BLAS_THREAD = 512
 _MACOS = {
@@ -20,7 +20,9 @@ _MACOS = {
 }
 
 
-def guest_environment(directory: str, memory_mb: int, grants: Grants, chosen: Mapping[str, str]) -> dict[str, str]:
+def guest_environment(
+    directory: str, memory_mb: int, grants: Grants, chosen: Mapping[str, str], bytecode: str | None = None
+) -> dict[str, str]:
     # BLAS reserves buffers for every core, which on a large machine would use up the cap at import.
     threads = max(1, min(os.cpu_count() or 1, memory_mb // _MB_PER_BLAS_THREAD))
     env = {
@@ -38,8 +40,8 @@ def guest_environment(directory: str, memory_mb: int, grants: Grants, chosen: Ma
         "GIT_CONFIG_NOSYSTEM": "1",
         "GIT_ATTR_NOSYSTEM": "1",
     }
-    if grants.shared:
-        env[SHARED_VARIABLE] = grants.shared
+    if bytecode:
+        env[BYTECODE_VARIABLE] = bytecode
     if sys.platform == "darwin":
         env |= _MACOS
     if site.ENABLE_USER_SITE and os.path.isdir(site.getusersitepackages()):
@@ -57,5 +59,5 @@ def loader_environment() -> dict[str, str]:
 def _search_path(grants: Grants) -> str:
     """This Python first, then whatever the guest can read of the host's PATH, such as /usr/local/go/bin."""
     inherited = [path for path in os.get_exec_path() if os.path.isabs(path) and grants.covers(path)]
-    directories = [os.path.dirname(sys.executable), *inherited, "/usr/local/bin", "/usr/bin", "/bin"]
+    directories = [os.path.dirname(python()), *inherited, "/usr/local/bin", "/usr/bin", "/bin"]
     return ":".join(dict.fromkeys(directories))

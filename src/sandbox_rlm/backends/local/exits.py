@@ -9,10 +9,10 @@ from sandbox_rlm.guest import seccomp
 _SIGKILL = 9
 
 
-def kill(targets: list[int]) -> None:
+def kill(targets: list[int], signal: int = _SIGKILL) -> None:
     for target in targets:
         try:  # noqa: SIM105
-            os.kill(target, _SIGKILL)
+            os.kill(target, signal)
         except (ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies.
             pass
 

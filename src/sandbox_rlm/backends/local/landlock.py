@@ -11,7 +11,7 @@ from sandbox_rlm.guest.seccomp import call
 _COVERS_MOVES, COVERS_TRUNCATION, COVERS_SIGNALS = 2, 3, 6
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIRECTORY = 1, 2, 4, 8
-_REMOVE_FILE, _MAKE_FILE, _MOVE, _TRUNCATE = 1 << 5, 1 << 8, 1 << 13, 1 << 14
+_MOVE, _TRUNCATE = 1 << 13, 1 << 14
 _FIRST_VERSION_RIGHTS = _MOVE - 1
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
@@ -36,8 +36,6 @@ def restrict(version: int, readable: list[str], writable: list[str]) -> None:
     read_write = _READ_FILE | _WRITE_FILE | _TRUNCATE
     grants = dict.fromkeys(readable, _EXECUTE | _READ_FILE | _READ_DIRECTORY)
     grants |= dict.fromkeys(("/dev/null", "/dev/zero", "/dev/full"), read_write)
-    # The locks of multiprocessing live here. When it is the host's, the guest at least cannot list it.
-    grants["/dev/shm"] = read_write | _MAKE_FILE | _REMOVE_FILE
     grants |= dict.fromkeys(writable, handled)
 
     attributes = struct.pack("3Q", handled, 0, scopes)

@@ -46,7 +46,7 @@ class Confinement:
     def __init__(self, plan: Plan, outsiders: list[int], isolated: bool) -> None:
         self._plan, self._outsiders, self._isolated = plan, outsiders, isolated
         self._writable = scratch.guest_directory(plan.root)
-        self._proxy = None if isolated else MetadataProxy(self._writable)
+        self._proxy = None if isolated else MetadataProxy(plan.root)
         if not isolated:
             adopt_orphans()  # The proxy reads its callers' memory, which many kernels let only an ancestor do.
             landlock.pin([self._writable, *plan.readable])
@@ -126,6 +126,19 @@ def is_over_memory(plan: Plan, pids: list[int]) -> bool:
     return sum(share or rough for share, rough in zip(shares, resident.values(), strict=True)) > allowed
 
 
+def unnamed_bytes(plan: Plan, pids: list[int]) -> int:
+    """The size of the deleted files that the processes hold open on the scratch directory's disk."""
+    device, sizes = os.stat(plan.root).st_dev, {}
+    for path in [path for pid in pids for path in _entries(f"/proc/{pid}/fd")]:
+        try:
+            status = os.stat(path)
+        except OSError:
+            continue
+        if status.st_dev == device and not status.st_nlink:
+            sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
+
+
 def _reap(children: int, options: int) -> bool:
     """Collect those that have ended, and say whether any is left."""
     try:
@@ -155,11 +168,7 @@ def _descendants() -> list[int]:
 
 
 def _children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
+    return [int(child) for thread in _entries(f"/proc/{pid}/task") for child in _read(f"{thread}/children").split()]
 
 
 def _children_by_parent() -> dict[int, list[int]]:
@@ -176,6 +185,14 @@ def _parent(pid: int) -> int:
 
 def _bytes(path: str, fields: tuple[bytes, ...]) -> int:
     return sum(int(line.split()[1]) << 10 for line in _read(path).split(b"\n") if line.startswith(fields))
+
+
+def _entries(directory: str) -> list[str]:
+    """The paths in a directory under /proc, or none if its process has gone."""
+    try:
+        return [f"{directory}/{name}" for name in os.listdir(directory)]
+    except OSError:
+        return []
 
 
 def _read(path: str) -> bytes:

@@ -11,7 +11,8 @@ from sandbox_rlm.backends.local.plan import Plan
 
 _SANDBOX_EXEC = "/usr/bin/sandbox-exec"
 # `(deny default)` leaves out the three denials that follow it. Fcntls 80 and 110, F_MAKECOMPRESSED and
-# F_TRANSFEREXTENTS, change a file through a descriptor that is open only for reading.
+# F_TRANSFEREXTENTS, change a file through a descriptor that is open only for reading. Fcntl 42, F_PREALLOCATE, could
+# take the whole disk at once.
 # kern.procargs2 gives away the environment of the user's other processes if either process-info or sysctl-read allows
 # it, which is why the sysctls are listed. `writers` needs the list of process ids.
 # Java asks for its processor by writing one. The shared memory is that of multiprocessing, PyTorch and OpenMP.
@@ -21,7 +22,7 @@ _PROFILE = """
 (version 1)
 (deny default)
 (deny process-info*)
-(deny system-fcntl (fcntl-command 80 110))
+(deny system-fcntl (fcntl-command 42 80 110))
 (deny mach-lookup (xpc-service-name-prefix ""))
 (allow process-fork process-exec file-read-metadata ipc-posix-sem)
 (deny process-exec (literal "/usr/sbin/system_profiler"))
@@ -136,6 +137,11 @@ def is_over_memory(plan: Plan, pids: list[int]) -> bool:
         if _libc.proc_pid_rusage(pid, 0, usage) == 0:
             total += struct.unpack_from("Q", usage, _FOOTPRINT_OFFSET)[0]
     return total > plan.memory
+
+
+def unnamed_bytes(plan: Plan, pids: list[int]) -> int:
+    """Deleted files that are still open are not counted here. The limit on one file's size still holds for each."""
+    return 0
 
 
 def _members(plan: Plan) -> list[int]:

@@ -60,14 +60,14 @@ def _fill(new_root: str, plan: Plan) -> None:
     # These come first because the scratch directory, and perhaps a virtual environment, lie under them.
     for path in scratch.TEMPORARY:
         _bind_writable(scratch.private_directory(plan.root, path), new_root + path)
-    for path in (*_FROM_THE_HOST, *plan.readable):
-        # What is there already came with a directory above it.
-        if os.access(path, os.F_OK) and not os.access(new_root + path, os.F_OK):
-            _bind(path, new_root + path)
     writable = scratch.guest_directory(plan.root)
     # The directory above scratch cannot be listed, so that `rm -rf /tmp/*` does not take the guest's work with it.
     _mount_new(b"tmpfs", new_root + plan.root, _NO_DEVICES, b"mode=111")
     _bind_writable(writable, new_root + writable)
+    for path in (*_FROM_THE_HOST, *plan.readable):
+        # What is there already came with a directory above it.
+        if os.access(path, os.F_OK) and not os.access(new_root + path, os.F_OK):
+            _bind(path, new_root + path)
     _change_mounts(new_root + plan.root, 0, add=_READ_ONLY)
     for path, target in (plan.links | _DEVICE_LINKS).items():
         if not os.path.lexists(new_root + path):

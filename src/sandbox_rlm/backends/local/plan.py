@@ -4,8 +4,8 @@ import marshal
 
 # From the host. Closing the channel is not enough to say STOP, because a forked copy of the host may hold it open.
 START, STOP = b"+", b"-"
-# To the host, once: this, or the guest's return code in decimal.
-OVER_MEMORY = b"memory"
+# To the host, once: one of these, or the guest's return code in decimal.
+OVER_MEMORY, DISK_FULL = b"memory", b"disk"
 
 
 class Plan:
@@ -20,6 +20,8 @@ class Plan:
         links: dict[str, str],
         network: bool,
         memory: int,
+        scratch: int,
+        layers: str,
     ) -> None:
         self.root = root
         self.command = command
@@ -28,6 +30,8 @@ class Plan:
         self.links = links
         self.network = network
         self.memory = memory
+        self.scratch = scratch
+        self.layers = layers
 
     def save(self) -> None:
         with open(f"{self.root}/plan", "xb") as file:

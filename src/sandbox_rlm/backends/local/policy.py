@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from sandbox_rlm.backends.base import BackendError
 from sandbox_rlm.backends.local.proof import ALTERNATIVES
-from sandbox_rlm.cache_location import shared_directory
+from sandbox_rlm.cache_location import cache_directory, site_directories
 
 # Nothing in /etc that can hold a credential, such as gitconfig, pip.conf, npmrc or Maven's settings.
 _SYSTEM = """
@@ -49,39 +49,73 @@ _HOMEBREW = """
 """
 _NAME_RESOLUTION = "/etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols"
 # Where images and package managers keep applications, their settings and their data.
-_NOT_SYSTEM = {"/usr/src", "/usr/etc", "/usr/local/src", "/usr/local/etc", "/usr/local/var"}
+_NOT_SYSTEM = {
+    f"{base}/{name}" for base in ("/usr", "/usr/local") for name in ("src", "etc", "var", "pip.conf", "conda-meta")
+}
+# The libraries of a Python installation or environment. Beside them lie pip.conf, .condarc, conda-meta, the scripts
+# of etc/conda, checkouts under src and other environments. The last line is that of a macOS framework.
+_ENVIRONMENT = """
+    pyvenv.cfg lib lib32 lib64 libexec include share opt fonts man nltk_data etc/fonts targets nvvm
+    ssl/cacert.pem ssl/cert.pem ssl/certs ssl/openssl.cnf compiler_compat x86_64-conda-linux-gnu aarch64-conda-linux-gnu
+    Python Python3 PythonT Resources Frameworks Headers
+"""
 # Service accounts have these as their home or working directory; they are nobody's project.
 _NOT_PRIVATE = {
     f"{base}{name}" or "/" for base in ("", "/usr", "/usr/local") for name in ("", "/bin", "/sbin", "/lib", "/share")
 }
 
 
+def python() -> str:
+    """Started as ../.venv/bin/python, Python keeps the dots, and so a path through a directory that guests lack."""
+    return os.path.abspath(sys.executable)
+
+
 class Grants:
     """The files and directory trees the guest may read, by their real paths, and the links that lead to them."""
 
-    def __init__(self, network: bool) -> None:
+    def __init__(self, network: bool, cached: Iterable[str] = ()) -> None:
+        """`cached` are the parts of the cache that are meant for this guest."""
         if _contains("/dev/shm", os.path.realpath(tempfile.gettempdir())):
             raise BackendError(
                 "A local sandbox cannot be kept under /dev/shm, which guests use. Point TMPDIR elsewhere."
             )
         self.links: dict[str, str] = {}
+        self._program_directories: set[str] = set()
         private = _private_directories()
-        hidden = _NOT_SYSTEM.union(private)
-        paths = {part for path in self._resolve_all(_system_paths(network)) for part in self._without(path, hidden)}
-        for path in self._resolve_all(_python_paths()) - {"/usr", "/usr/local"}:
-            for directory, role in private.items():
-                if _contains(path, directory):
-                    raise BackendError(
-                        f"The local sandbox has to read the Python installation at {path}, which would expose {role} "
-                        f"({directory}). It needs a virtual environment in a directory of its own, such as .venv. "
-                        f"{ALTERNATIVES}"
-                    )
-            paths.add(path)
-        self.shared = shared_directory()
-        self.readable = sorted(paths | self._resolve_all([self.shared] if self.shared else []))
+        prefixes = self._resolve_all({sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix})
+        prefixes -= {"/usr", "/usr/local"}
+        sites = self._resolve_all(site_directories())
+        hidden = _NOT_SYSTEM | {*private, str(cache_directory())}
+        not_system = hidden | set(filter(_is_environment_under_usr, prefixes))
+        paths = self._cover(_system_paths(network), not_system) | self._cover([*sites, python()], hidden)
+        for prefix in prefixes:
+            # ~/.local is also where the user's applications keep their data.
+            names = ["lib"] if os.path.basename(prefix) == ".local" else _ENVIRONMENT.split()
+            trees = self._resolve_all(f"{prefix}/{name}" for name in names)
+            _refuse_to_expose(private, trees if names == ["lib"] else {prefix, *trees})
+            paths |= self._cover(trees, hidden)
+            for directory in self._resolve_all([f"{prefix}/bin", f"{prefix}/sbin"]):
+                paths.update(self._programs_in(directory))
+        _refuse_to_expose(private, sites)
+        self.readable = sorted(paths | self._resolve_all(cached))
 
     def covers(self, path: str) -> bool:
-        return f"{os.path.realpath(path)}/".startswith(tuple(f"{tree}/" for tree in self.readable))
+        """Whether the guest can read the file, or the programs in the directory."""
+        real = os.path.realpath(path)
+        return real in self._program_directories or f"{real}/".startswith(tuple(f"{tree}/" for tree in self.readable))
+
+    def _cover(self, paths: Iterable[str], hidden: set[str]) -> set[str]:
+        return {part for path in self._resolve_all(paths) for part in self._without(path, hidden)}
+
+    def _programs_in(self, directory: str) -> list[str]:
+        self._program_directories.add(directory)
+        entries = [entry for entry in os.scandir(directory) if entry.name != "__pycache__"]
+        links = [entry.path for entry in entries if entry.is_symlink()]
+        programs = [entry.path for entry in entries if _is_program(entry)]
+        if len(links) + len(programs) == len(entries):
+            return [directory]  # Each grant costs time at every start.
+        self.links |= {link: os.readlink(link) for link in links}
+        return programs
 
     def _resolve_all(self, paths: Iterable[str]) -> set[str]:
         return {self._resolve("/", os.path.abspath(path)) for path in paths if os.access(path, os.F_OK)}
@@ -100,7 +134,8 @@ class Grants:
         """Cover a tree except for its hidden parts. A grant cannot have exceptions, so this lists their siblings."""
         if path in hidden:
             return
-        if not any(_contains(path, directory) for directory in hidden):
+        inside = f"{path.rstrip('/')}/"
+        if not any(directory.startswith(inside) for directory in hidden):
             yield path
         elif os.access(path, os.R_OK | os.X_OK):
             for entry in list(os.scandir(path)):
@@ -121,13 +156,27 @@ def _system_paths(network: bool) -> list[str]:
     return paths
 
 
-def _python_paths() -> list[str]:
-    # Of sys.path, only what an installer filled: the rest is the project and the sources of editable installs.
-    paths = [path for path in map(str, sys.path) if os.path.basename(path) in ("site-packages", "dist-packages")]
-    for prefix in {sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix}:
-        shared_with_user_data = os.path.basename(prefix) == ".local"
-        paths += [f"{prefix}/bin", f"{prefix}/lib"] if shared_with_user_data else [prefix]
-    return [*paths, sys.executable]
+def _is_program(entry: os.DirEntry[str]) -> bool:
+    """People export keys in an environment's activation scripts, and some make those executable."""
+    return entry.is_file(follow_symlinks=False) and os.access(entry, os.X_OK) and "activate" not in entry.name.lower()
+
+
+def _is_environment_under_usr(prefix: str) -> bool:
+    """Such a one would otherwise be granted whole, as a part of the system."""
+    return _contains("/usr", prefix) and any(
+        os.path.exists(f"{prefix}/{each}") for each in ("pyvenv.cfg", "conda-meta")
+    )
+
+
+def _refuse_to_expose(private: dict[str, str], trees: set[str]) -> None:
+    for tree in sorted(trees):
+        for directory, role in private.items():
+            if _contains(tree, directory):
+                raise BackendError(
+                    f"The local sandbox has to read the Python installation at {tree}, which would expose {role} "
+                    f"({directory}). It needs a virtual environment in a directory of its own, such as .venv. "
+                    f"{ALTERNATIVES}"
+                )
 
 
 def _private_directories() -> dict[str, str]:

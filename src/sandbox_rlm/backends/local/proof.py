@@ -48,8 +48,10 @@ def prove_then_exec(root: str, port: int, network: bool, command: list[str], env
         raise OSError("a confined process could still reach the network")
     work = f"{root}/guest/work"
     _check_granted(work, "TMPDIR")
-    for path in (os.path.dirname(command[0]), command[0]):
-        _check_granted(path, "this Python")
+    _check_granted(command[0], "this Python")
+    # A virtual environment's Python is a link, which may lead to another file system.
+    if os.path.exists(settings := f"{os.path.dirname(os.path.dirname(command[0]))}/pyvenv.cfg"):
+        _check_granted(settings, "this Python")
     os.chdir(work)
     os.execve(command[0], command, env)
 

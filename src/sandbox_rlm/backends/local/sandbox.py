@@ -12,17 +12,20 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from sandbox_rlm.backends.base import BackendError, DiskFull, Receiver, SandboxGone, Spec
-from sandbox_rlm.backends.local import environment, policy, scratch
+from sandbox_rlm.backends.local import disk, environment, policy, scratch
 from sandbox_rlm.backends.local.exits import watch_exit
-from sandbox_rlm.backends.local.plan import OVER_MEMORY, START, STOP, Plan
+from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, STOP, Plan
+from sandbox_rlm.cache_location import bytecode_directory, new_layer_directory
 
 _LAUNCHER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "launch.py")
 _READ_SIZE = 2**16
 _MOST_A_PIPE_HOLDS = 2**20
+_SECONDS_TO_WAIT_FOR_DELETION = 3  # Less than the lifecycle gives `close`.
 
 
 def explain(error: Exception) -> str:
@@ -46,9 +49,10 @@ class LocalSandbox:
     if sys.platform == "darwin":
         why_sockets_open = "Sockets open on macOS. It refuses to connect them, which every start checks."
 
-    def __init__(self, spec: Spec, memory_mb: int) -> None:
+    def __init__(self, spec: Spec, memory_mb: int, scratch_mb: int) -> None:
         self._spec = spec
-        self._memory_mb = memory_mb
+        self._memory_mb, self._scratch_mb = memory_mb, scratch_mb
+        self.layer_directory: str | None = None  # The guest can read what the host puts here, at any time.
         self.memory_advice = f"The sandbox has {memory_mb} MiB; backend=LocalBackend(memory_mb=...) gives it more."
         self._loop = asyncio.get_running_loop()
         self._owner = os.getpid()
@@ -59,6 +63,7 @@ class LocalSandbox:
         self._root = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-rlm-"))
         self.id = f"local-{os.path.basename(self._root).removeprefix('sandbox-rlm-')}"
         try:
+            self._meter = disk.Meter(self._root, scratch_mb << 20)
             self._start_supervisor()
         except BaseException:
             with suppress(OSError):
@@ -70,7 +75,7 @@ class LocalSandbox:
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
         self._check_open()
         try:
-            self._prepare([sys.executable, *arguments])  # Meanwhile the supervisor's Python is starting.
+            self._prepare([policy.python(), *arguments])  # Meanwhile the supervisor's Python is starting.
         except OSError as error:
             raise BackendError(f"Cannot start the local sandbox: {explain(error)}") from error
         self._receivers = {self._stdout: on_stdout, self._stderr: on_stderr}
@@ -98,6 +103,11 @@ class LocalSandbox:
     async def upload(self, path: str, data: bytes) -> None:
         self._check_open()
         try:
+            if not self._meter.take(len(data)):
+                raise DiskFull(
+                    f"Its files may take {self._scratch_mb} MiB, which LocalBackend(scratch_mb=...) sets, and must "
+                    f"leave {self._meter.reserve >> 20} MiB free on the disk of the host's TMPDIR."
+                )
             scratch.write_file(self._root, path, data)
         except (OSError, ValueError) as error:
             kind = DiskFull if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else BackendError
@@ -115,21 +125,36 @@ class LocalSandbox:
         exited = asyncio.Event()
         self._loop.add_reader(self._supervisor_exit, exited.set)
         try:
-            await exited.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_TO_WAIT_FOR_DELETION):
+                    await exited.wait()
         finally:
             self._loop.remove_reader(self._supervisor_exit)
             for descriptor in (self._stdin, self._stdout, self._stderr, self._control, self._supervisor_exit):
                 os.close(descriptor)
+        if exited.is_set():
+            self._clean_up_after_supervisor()
+        else:  # There are many files to delete. The supervisor will finish, even if the host exits.
+            with suppress(RuntimeError):  # The host is exiting.
+                threading.Thread(target=self._clean_up_after_supervisor, name="sandbox-rlm-delete", daemon=True).start()
+
+    def _clean_up_after_supervisor(self) -> None:
+        """The directories are still there only if something killed it, or the start failed."""
         self._supervisor.wait()
-        with suppress(OSError):
-            scratch.remove(self._root)  # Still there only if something killed the supervisor.
+        for directory in filter(None, (self.layer_directory, self._root)):
+            with suppress(OSError):
+                scratch.remove(directory)
 
     def _prepare(self, command: list[str]) -> None:
         scratch.lay_out(self._root)
         network, directory = self._spec.network, scratch.guest_directory(self._root)
-        grants = policy.Grants(network)
-        env = environment.guest_environment(directory, self._memory_mb, grants, self._spec.env)
-        Plan(self._root, command, env, grants.readable, grants.links, network, self._memory_mb << 20).save()
+        layers = self.layer_directory = new_layer_directory(self.id) or f"{self._root}/layers"
+        os.makedirs(layers, exist_ok=True)
+        bytecode = bytecode_directory()
+        grants = policy.Grants(network, cached=filter(None, (layers, bytecode)))
+        env = environment.guest_environment(directory, self._memory_mb, grants, self._spec.env, bytecode)
+        caps = self._memory_mb << 20, self._scratch_mb << 20
+        Plan(self._root, command, env, grants.readable, grants.links, network, *caps, layers).save()
 
     def _start_supervisor(self) -> None:
         """Start it before there is anything to run, so that the directory never lacks someone to remove it."""
@@ -146,7 +171,7 @@ class LocalSandbox:
             self._stderr, stderr = share(*os.pipe())
             self._control, control = share(*(end.detach() for end in socket.socketpair()))
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", _LAUNCHER, self._root, str(self._owner), str(control)],
+                [policy.python(), "-I", "-S", "-X", "utf8", _LAUNCHER, self._root, str(self._owner), str(control)],
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
@@ -216,6 +241,8 @@ class LocalSandbox:
             return "the sandbox's supervisor process died"
         if report == OVER_MEMORY:
             return f"killed for using more than {self._memory_mb} MiB of memory; LocalBackend(memory_mb=...) sets that"
+        if report == DISK_FULL:
+            return "killed because it went on writing when the disk of the host's TMPDIR was almost full"
         code = int(report)
         if code >= 0:
             return f"exit status {code}"

@@ -1,13 +1,15 @@
 """A sandbox's directory, handled from outside it, where nothing the guest left there can be trusted.
 
 The guest writes under `<root>/guest`, and with namespaces in the directories that it sees as /tmp and /var/tmp. The
-plan and the decoys lie beside those, out of its reach.
+plan and the decoys lie beside those, out of its reach. The layers that the cache has lent it are in another directory,
+which it can only read.
 """
 
 import os
 import sys
 
 TEMPORARY = ("/tmp", "/var/tmp")
+SHARED_MEMORY = "/dev/shm"
 # Without a name, `git commit` fails.
 _GIT_SETTINGS = b"[user]\nname = sandbox\nemail = sandbox@localhost\n"
 
@@ -28,7 +30,7 @@ def private_directory(root: str, seen_as: str) -> str:
 def lay_out(root: str) -> None:
     for name in ("", "work", "home", "tmp"):
         os.mkdir(f"{guest_directory(root)}/{name}", 0o700)
-    for directory in (mount_point(root), *(private_directory(root, path) for path in TEMPORARY)):
+    for directory in (mount_point(root), *(private_directory(root, path) for path in (*TEMPORARY, SHARED_MEMORY))):
         os.mkdir(directory, 0o700)
     with open(f"{guest_directory(root)}/home/.gitconfig", "xb") as file:
         file.write(_GIT_SETTINGS)
@@ -57,6 +59,17 @@ def write_file(root: str, path: str, data: bytes) -> None:
             file.write(data)
     finally:
         os.close(directory)
+
+
+def return_layers(directory: str) -> None:
+    """Move each layer to the cache's entry of the same name, as a spare copy for another sandbox. Delete the rest."""
+    shared, sandbox = os.path.split(directory)
+    for name in os.listdir(directory):
+        try:  # noqa: SIM105
+            os.rename(f"{directory}/{name}", f"{os.path.dirname(shared)}/{name}/spare-{sandbox}")
+        except OSError:
+            pass  # The entry has been evicted, or the cache is read-only and this directory is not in it.
+    remove(directory)
 
 
 def remove(root: str) -> None:

@@ -7,14 +7,16 @@ namespaces can be thrown away, and so that the supervisor stays outside them.
 """
 
 import _signal  # type: ignore[import-not-found]
+import fcntl
 import os
 import resource
 import select
 import sys
+import time
 
-from sandbox_rlm.backends.local import scratch
+from sandbox_rlm.backends.local import disk, scratch
 from sandbox_rlm.backends.local.exits import kill, watch_exit
-from sandbox_rlm.backends.local.plan import OVER_MEMORY, START, Plan
+from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, Plan
 from sandbox_rlm.backends.local.proof import REFUSED, Decoys, refusal
 
 if sys.platform == "darwin":
@@ -24,6 +26,9 @@ else:
 
 _NO_NAMESPACES = b"no namespaces"
 _SECONDS_BETWEEN_MEMORY_CHECKS = 0.25
+# `guest.local_limits` knows these two. The second tells the relay why its worker died.
+_NO_ROOM, _STILL_WRITING = _signal.SIGUSR1, _signal.SIGVTALRM
+_SECONDS_TO_DIE = 0.05
 
 
 def supervise(root: str, host: int, control: int) -> None:
@@ -34,18 +39,34 @@ def supervise(root: str, host: int, control: int) -> None:
     # The copy is closed on exec, and has a number low enough for select.
     control, inherited = os.dup(control), control
     os.close(inherited)
+    plan = None
     try:
         endings = [control, watch_exit(host)]
         if os.getppid() == host and select.select(endings, [], [])[0] == [control] and os.read(control, 1) == START:
-            os.write(control, _run(Plan.load(root), endings))
+            plan = Plan.load(root)
+            _mark_as_in_use(plan.layers)
+            os.write(control, _run(plan, endings))
             select.select(endings, [], [])
     except (ConnectionError, ProcessLookupError):
         pass  # The host has died.
     except OSError as error:
         _refuse(error)
     finally:
+        try:
+            if plan:
+                scratch.return_layers(plan.layers)
+        except OSError:
+            pass  # Someone has deleted the cache.
         scratch.remove(root)
     os._exit(0)
+
+
+def _mark_as_in_use(directory: str) -> None:
+    """For this process's life. The cache removes a sandbox's directory once it is old and has no lock."""
+    try:  # noqa: SIM105
+        fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_SH)
+    except OSError:
+        pass  # Where there are no locks, the cache removes nothing.
 
 
 def _run(plan: Plan, endings: list[int]) -> bytes:
@@ -63,13 +84,14 @@ def _attempt(plan: Plan, port: int, endings: list[int], isolated: bool) -> bytes
     reports, reporter = os.pipe()
     announcements, announcer = os.pipe()
     outsiders = [os.getpid(), os.getppid()]
+    watch = disk.Watch(plan.root, plan.scratch)
     keeper = os.fork()
     if keeper == 0:
         try:
             # Not the watch on the host: on macOS that is a kqueue, which a child does not inherit.
             for descriptor in (control, reports, announcements):
                 os.close(descriptor)
-            os.write(reporter, _keep(plan, port, outsiders, isolated, announcer))
+            os.write(reporter, _keep(plan, port, outsiders, isolated, announcer, watch.meter.room))
         except Exception as error:
             _refuse(error)
             os.write(reporter, b"%d" % REFUSED)
@@ -79,21 +101,54 @@ def _attempt(plan: Plan, port: int, endings: list[int], isolated: bool) -> bytes
     os.close(announcer)
     try:
         first = int(os.read(announcements, 64) or 0)  # Nothing if the keeper gave up.
-        while not (ready := select.select([reports, *endings], [], [], _SECONDS_BETWEEN_MEMORY_CHECKS)[0]):
-            if not system.is_over_memory(plan, system.guest_processes(plan, keeper, first)):
-                continue
-            if system.is_over_memory(plan, [first]):
-                return OVER_MEMORY
-            # The first process runs no model code, and replaces the worker that did.
-            kill([pid for pid in system.guest_processes(plan, keeper, first) if pid != first])
-        return (reports in ready and os.read(reports, 64)) or b"%d" % -_signal.SIGKILL
+        check_memory_at = time.monotonic() + _SECONDS_BETWEEN_MEMORY_CHECKS
+        while True:
+            pause = min(watch.pause(), max(check_memory_at - time.monotonic(), 0))
+            if ready := select.select([reports, *endings], [], [], pause)[0]:
+                return (reports in ready and os.read(reports, 64)) or b"%d" % -_signal.SIGKILL
+            if report := _check_disk(plan, keeper, first, watch):
+                return report
+            if time.monotonic() >= check_memory_at:
+                check_memory_at = time.monotonic() + _SECONDS_BETWEEN_MEMORY_CHECKS
+                if report := _check_memory(plan, keeper, first):
+                    return report
     finally:
         os.close(reports)
         os.close(announcements)
         system.kill_all(plan, keeper)
 
 
-def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool, announcer: int) -> bytes:
+def _check_memory(plan: Plan, keeper: int, first: int) -> bytes | None:
+    """Like `_check_disk`, it gives a report if the sandbox has to end."""
+    if not system.is_over_memory(plan, system.guest_processes(plan, keeper, first)):
+        return None
+    if system.is_over_memory(plan, [first]):
+        return OVER_MEMORY
+    kill(_replaceable(plan, keeper, first))
+    return None
+
+
+def _check_disk(plan: Plan, keeper: int, first: int, watch: disk.Watch) -> bytes | None:
+    if not watch.meter.look():
+        return None
+    earlier, watch.present = watch.present, _replaceable(plan, keeper, first)
+    verdict = watch.judge(system.unnamed_bytes(plan, watch.present))
+    if verdict == disk.WARN:
+        kill(list(set(earlier) & set(watch.present)), _NO_ROOM)  # A newer process may be the one that deletes.
+    elif verdict == disk.KILL:
+        writers = _replaceable(plan, keeper, first)
+        kill(writers, _STILL_WRITING)
+        time.sleep(_SECONDS_TO_DIE)
+        kill(list(set(writers) & set(_replaceable(plan, keeper, first))))
+    return DISK_FULL if verdict == disk.END else None
+
+
+def _replaceable(plan: Plan, keeper: int, first: int) -> list[int]:
+    """All but the guest's first process, which runs no model code, and replaces the worker that did."""
+    return [pid for pid in system.guest_processes(plan, keeper, first) if pid != first]
+
+
+def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool, announcer: int, room: int) -> bytes:
     os.setsid()
     if isolated and not system.isolate(plan):
         return _NO_NAMESPACES
@@ -104,6 +159,9 @@ def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool, announcer
         try:
             os.write(announcer, b"%d" % system.own_pid())
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            ceiling = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+            largest_file = room if ceiling == resource.RLIM_INFINITY else min(room, ceiling)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
             _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
             confinement.enter(port)
         except Exception as error:

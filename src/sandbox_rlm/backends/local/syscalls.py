@@ -26,6 +26,8 @@ def basic(network: bool) -> list[Rule]:
         # A filter cannot read the arguments of the first two, and the others hold memory that nothing counts.
         # Callers fall back on older calls.
         *always(ABSENT, "clone3 openat2 memfd_create memfd_secret"),
+        # This could take the whole disk between two of the supervisor's looks. The C library falls back on writing.
+        *always(PRETEND | errno.EOPNOTSUPP, "fallocate"),
         # Archivers that run as root expect to be able to give files away.
         *always(PRETEND, "chown fchown lchown fchownat"),
     ]
