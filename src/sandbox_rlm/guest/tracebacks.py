@@ -9,10 +9,12 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ..protocol.refusal import Unsendable
+from . import local_limits
 
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)), "sandbox_rlm/")  # as source, and as the host's bytecode
 _DSPY_BRIDGE = "dspy/primitives/sandbox_guest.py"
 _DENIALS = ("Permission denied", "Read-only file system", "Operation not permitted")
+_NO_ROOM = ("No space left on device", "File too large", "SIGXFSZ", "SIGUSR1")
 _STEPS = ("<step ", "<setup ")
 _MOST_ITEMS = 1000
 
@@ -50,6 +52,8 @@ def advice_on(error: BaseException, trace: str, inputs: Mapping[str, Any], tools
         return "A multiprocessing manager cannot start in this sandbox. Use a Queue, or a pool's results.\n"
     if "psutil.AccessDenied" in message or "Permission denied: '/proc" in message:
         return "This sandbox hides that part of /proc. For memory and CPU time, use resource.getrusage().\n"
+    if any(sign in message for sign in _NO_ROOM):
+        return local_limits.advice_on_full_disk()
     is_denied = "/" in message and any(denial in message for denial in _DENIALS)
     if is_denied or "unable to open database file" in message:
         places = f"the working directory or {os.environ.get('TMPDIR', '/tmp')}"

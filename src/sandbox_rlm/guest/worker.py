@@ -13,7 +13,7 @@ from ..protocol import errors, libraries, values
 from ..protocol.clip import Clip
 from ..protocol.messages import NO_BODY, Answer, Done, Execute, Request
 from ..protocol.refusal import Unsendable
-from . import memory, origin, phase
+from . import local_limits, memory, origin, phase
 from .alarms import Alarms
 from .cell import Cell
 from .charts import Charts
@@ -69,6 +69,7 @@ class Worker:
         self._stdio.restore()
         for number in (signal.SIGINT, memory.LOW_MEMORY):
             signal.signal(number, self._on_signal)
+        local_limits.expect_full_disk(lambda: self._is_in_model_code)
         self._importer.between_steps()
         self._checkpoint.forget_all_but_the_last()
 

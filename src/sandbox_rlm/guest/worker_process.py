@@ -9,6 +9,7 @@ from typing import NoReturn
 from ..protocol.limits import MAX_LINE
 from ..protocol.lines import LineBuffer
 from .gauge import Gauge
+from .local_limits import STILL_WRITING
 from .phase import Phase
 from .worker import Worker
 
@@ -97,6 +98,7 @@ class WorkerProcess:
         likely = {
             signal.SIGKILL: f", most likely because {self.out_of_memory}",
             signal.SIGSEGV: ", from very deep recursion or a fault in compiled code",
+            STILL_WRITING: ", most likely because it went on writing with no room left for files, so delete some",
         }
         return f"killed by {names.get(-code, f'signal {-code}')}{likely.get(-code, '')}"  # type: ignore[call-overload]
 
