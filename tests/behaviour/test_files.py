@@ -8,6 +8,7 @@ from unittest.mock import ANY
 import pytest
 
 from sandbox_rlm import File
+from sandbox_rlm.backends import BY_NAME
 from tests.support import error_of, terminal
 
 AWKWARD = {
@@ -118,6 +119,22 @@ def test_a_failed_send_leaves_nothing_and_can_be_repeated(interpreters, tmp_path
     assert "Too many open files" in error_of(box, "1", {"f": File(path)})
     assert box("del leaked; os.listdir(), open('large').read()") == (["large"], "old")
     assert box("f.stat().st_size", {"f": File(path)}) == size
+
+
+def test_a_file_needs_little_more_than_its_size_and_one_too_large_is_refused_at_once(interpreters, backend, tmp_path):
+    small = BY_NAME[backend] if backend in ("local", "docker", "podman", "kubernetes") else None
+    if not small:
+        pytest.skip("its disk has no set size")
+    box = interpreters(backend=small(scratch_mb=40))
+    for name, size in {"fits": 33, "later": 20, "never": 1000}.items():
+        with (tmp_path / name).open("wb") as file:
+            file.truncate(size * 2**20)
+    with terminal("need 1,000 MiB, and the sandbox's whole disk has 40 MiB.*scratch_mb"):
+        box("1", {"f": File(tmp_path / "never")})
+    assert box("kept = f; f.stat().st_size", {"f": File(tmp_path / "fits")}) == 33 * 2**20
+    assert "scratch_mb" in error_of(box, "1", {"f": File(tmp_path / "later")})
+    assert box("import os; kept.unlink(); os.listdir()") == ["sandbox_inputs"]
+    assert box("f.stat().st_size", {"f": File(tmp_path / "later")}) == 20 * 2**20
 
 
 def test_outputs_are_saved_after_each_step_that_changes_them(make, tmp_path):

@@ -114,6 +114,19 @@ def test_a_file_is_sent_once_unless_there_is_another_version(interpreters, host)
         box("1", {"folder": Directory(host / "other")})
 
 
+def test_the_model_can_mend_what_keeps_a_later_turns_file_out(host):
+    leak = """
+        import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99)); leaked = []
+        try:
+            while True: leaked.append(open(doc))
+        except OSError: SUBMIT('done')
+    """
+    with SandboxInterpreter.factory().session() as chat:
+        run_rlm("doc -> answer", chat, leak, doc=File(host / "doc.bin"))
+        result = run_rlm(Convert, chat, "del leaked", "SUBMIT(doc)", doc=File(host / "other/doc.bin"))
+    assert "Too many open files" in result.trajectory[0]["output"] and result.report.path.read_text() == "other"
+
+
 def test_a_later_turn_sees_a_changed_input_and_leaves_an_earlier_answer_alone(host):
     step = "doc.rename('outputs/r'); SUBMIT('outputs/r')"
     with SandboxInterpreter.factory(output_dir=host.parent / "out").session() as chat:

@@ -18,6 +18,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import IO
 
 from ..connection import Connection
+from ..lifecycle import Ended
 from ..log import logger
 from ..protocol.limits import MAX_OUTPUT_BYTES, KiB, MiB
 from ..protocol.lines import ProtocolError
@@ -92,10 +93,8 @@ def send_selected(
                 contents[top] = source
                 continue
             held_back |= {joined(top, item.name): item.held_back for item in source if item.held_back}
-            if secrets := [joined(top, item.name) for item in source if item.is_committed_credential]:
-                logger.warning(
-                    "Sent to the sandbox as committed, though they look like credentials: %s.", some_of(secrets)
-                )
+            if names := some_of(joined(top, item.name) for item in source if item.is_committed_credential):
+                logger.warning("Sent to the sandbox as committed, though they look like credentials: %s.", names)
             contents |= {joined(top, item.name): item for item in with_clones(source, clones) if item.is_sent}
         delivery = _Delivery(connection, until)
         delivery.check_room(sum(len(each) if isinstance(each, bytes) else each.size for each in contents.values()))
@@ -147,6 +146,7 @@ class _Delivery:
 
     def __init__(self, connection: Connection, until: float) -> None:
         self._connection, self._until = connection, until
+        self._upload: ChunkedUpload
         self._staging = f".sandbox-incoming-{uuid.uuid4().hex}"
         self._batch_size = PIECE
         self._parts: list[Part] = []
@@ -178,9 +178,8 @@ class _Delivery:
             self._upload.finish()
         except BaseException as error:
             self._upload.discard()
-            if not self._connection.ended:
-                with contextlib.suppress(OSError):
-                    self._connection.ask("abandon", self._staging, until=self._until)
+            with contextlib.suppress(OSError, Ended):
+                self._connection.ask("abandon", self._staging, until=self._until)
             if isinstance(error, OSError) and error.errno == errno.ENOSPC and "scratch_mb" not in str(error):
                 raise OSError(errno.ENOSPC, f"{str(error.strerror).removesuffix('.')}. {_ENLARGE}") from None
             raise
