@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
 from sandbox_rlm import Directory, File
+from tests.backends.kernels import NO_NAMESPACES, patch_launcher
 from tests.support import terminal
 
 KEY = f"-----BEGIN OPENSSH PRIVATE KEY-----\n{'SECRET' * 10}\n"
@@ -78,3 +80,16 @@ def test_a_wrong_path_is_refused_at_once(tmp_path):
     ]:
         with pytest.raises((OSError, ValueError, TypeError), match=error):
             kind(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Landlock is Linux's")
+@pytest.mark.parametrize("more", ["pass", NO_NAMESPACES])
+def test_files_arrive_where_the_guest_cannot_rename_across_folders(more, interpreters, tmp_path, monkeypatch):
+    patch_launcher(monkeypatch, tmp_path, f"landlock.version = lambda: 1; {more}")
+    top = write(tmp_path / "top", {"deep/run": "text"})
+    (top / "deep/run").chmod(0o755)
+    (top / "link").symlink_to("deep/run")
+    box = interpreters(files={"data": top})
+    assert box(LIST % "p.is_file()") == {"deep/run": "text", "link": "text"}
+    look = "import os; os.listdir(), os.readlink('data/link'), os.access('data/link', os.X_OK)"
+    assert box(look) == (["data"], "deep/run", True)

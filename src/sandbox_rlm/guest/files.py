@@ -175,8 +175,32 @@ def _merge(source: str, target: str) -> None:
         elif os.path.isdir(new) and not os.path.islink(new):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), new)
         else:
-            os.replace(old, new)
+            _move(old, new)
     os.rmdir(source)
+
+
+def _move(old: str, new: str) -> None:
+    """Before Linux 5.19, a confined guest cannot rename from one folder to another, and has to copy."""
+    try:
+        return os.replace(old, new)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+    if os.path.isdir(old) and not os.path.islink(old):
+        os.mkdir(new)
+        return _merge(old, new)
+    import shutil
+
+    partial = os.path.join(os.path.dirname(new), ".sandbox-partial")
+    try:
+        if os.path.lexists(partial):  # an earlier worker died here
+            os.unlink(partial)
+        shutil.copy2(old, partial, follow_symlinks=False)
+        os.replace(partial, new)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+    os.unlink(old)
 
 
 def _checksum(found: Found) -> int | None:
