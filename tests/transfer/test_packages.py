@@ -194,7 +194,8 @@ def test_later_packages_prefer_the_hosts_versions_and_keep_the_guests(remote, pr
     for version in ("1.0", "2.0", "3.0"):
         make_wheel(index, "numpy", version)
         make_wheel(index, "pyarrow", version)
-        make_wheel(index, "pandas", version, requires=[f"numpy>={version}"])
+        source = f"from types import SimpleNamespace as S; version, options = {version!r}, S(display=S())"
+        make_wheel(index, "pandas", version, files={"pandas.py": source}, requires=[f"numpy>={version}"])
     make_wheel(index, "needy", requires=["numpy>=3"])
     monkeypatch.setattr(host_dspy, "pins", lambda: {n: f"{n}==2.0" for n in ("numpy", "pandas", "pyarrow")})
     (box := remote()).start()

@@ -25,7 +25,6 @@ class GuestPython(pydantic.BaseModel):
     macos: Annotated[str, pydantic.Field(pattern=r"^(\d{1,3}(\.\d{1,3}){0,2})?$")] = ""
     distributions: dict[str, tuple[str, list[str]]]  # by name: the version, and what it requires
     layers: list[str] = []  # the names of those that it has installed
-    shared: str | None = None  # the directory of the host's cache that it can read
 
     @classmethod
     def read(cls, description: Any) -> Self:
