@@ -145,8 +145,8 @@ def test_an_array_keeps_its_class_type_and_shape(write):
 
 
 def test_a_malformed_table_is_refused():
-    def arrow(kind, length, buffers=(), children=()):
-        fields = [[str(position), position > 0] for position in range(len(children))]
+    def arrow(kind, length, buffers=(), children=(), has_fields=True):
+        fields = [[str(position), position > 0] for position in range(len(children)) if has_fields]
         return {"type": kind, "length": length, "buffers": buffers, "children": children, "fields": fields}
 
     def column(*parts):
@@ -162,6 +162,9 @@ def test_a_malformed_table_is_refused():
         column(["extension<arrow.py_extension_type>"], 1, [None, eight]),
         column(["timestamp", "s", "dateutil/Europe/Berlin"], 1, [None, eight]),
         column(["map_", False], 1, [None, eight], [arrow(["struct"], 1, [None], [missing, one])]),
+        column(["map_", False], 1, [None, eight], [arrow(["struct"], 0, [None], [missing, one])]),
+        column(["sparse_union", [0]], 1, [None, None], [one]),
+        column(["opaque", "a", "b"], 1, [], [arrow(["opaque", "a", "b"], 1, [], [one], has_fields=False)], False),
         column(["sparse_union", [-5]], 1, [None, eight], [one]),
         column(["list_"], 1, [None, eight], [one, one]),
         column(["dictionary", False], 1, [], [one, arrow(["int64"], 0, [None, eight])]),

@@ -102,20 +102,21 @@ def read(form: dict[str, Any]) -> Any:
     fields = [
         pa.field(name, child.type, nullable) for (name, nullable), child in zip(form["fields"], children, strict=False)
     ]
-    buffers = [None if buffer is None else pa.py_buffer(buffer) for buffer in form["buffers"]]
+    # Only the first buffer, which marks the missing values, can be absent. Arrow checks the size of an empty one.
+    buffers = [pa.py_buffer(buffer or b"") if buffer or at else None for at, buffer in enumerate(form["buffers"])]
     match form["type"], children:
         case ["null"], []:
             array = pa.nulls(length)
         case [str(name)], [copy] if _VIEWS.get(name) == str(copy.type):
-            array = copy.cast(getattr(pa, name)())
+            array = copy.cast(_function(pa, name)())
         case ["dictionary", bool(ordered)], [indices, values]:
             array = pa.DictionaryArray.from_arrays(indices, values, ordered=ordered)
-        case ["run_end_encoded"], [ends, values]:
-            array = pa.RunEndEncodedArray.from_arrays(ends, values)
-        case described, [storage] if not fields:
+        case described, [storage] if not fields and not isinstance(storage, pa.ExtensionArray):
             array = pa.ExtensionArray.from_storage(_extension_type(pa, described, storage.type), storage)
         case described, _:
             kind = _type(pa, described, fields)
+            if pa.types.is_struct(kind) and any(len(child) != length for child in children):
+                raise ValueError("a struct's field has another length")
             if pa.types.is_map(kind) and (children[0].null_count or children[0].field(0).null_count):
                 raise ValueError("a map has a missing key")
             if pa.types.is_union(kind):
@@ -132,9 +133,11 @@ def _type(pa: Any, described: list[Any], fields: list[Any]) -> Any:
         case ["struct"], _:
             return pa.struct(fields)
         case ["sparse_union" | "dense_union" as maker, list(codes)], _ if all(0 <= code < 128 for code in codes):
-            return getattr(pa, maker)(fields, codes)
+            return _function(pa, maker)(fields, codes)
         case ["list_" | "large_list" | "list_view" | "large_list_view" as maker, *size], [item]:
-            return getattr(pa, maker)(item, *size)
+            return _function(pa, maker)(item, *size)
+        case ["run_end_encoded"], [ends, values]:
+            return pa.run_end_encoded(ends.type, values.type)
         case ["map_", bool(keys_sorted)], [entries] if pa.types.is_struct(entries.type):
             key, item = entries.type
             return pa.map_(key, item, keys_sorted)
@@ -144,7 +147,7 @@ def _type(pa: Any, described: list[Any], fields: list[Any]) -> Any:
         case ["binary", int(width)], [] if width >= 0:
             return pa.binary(width)
         case ["decimal32" | "decimal64" | "decimal128" | "decimal256" as maker, precision, scale], []:
-            return getattr(pa, maker)(precision, scale)
+            return _function(pa, maker)(precision, scale)
         case ["month_day_nano_interval"], []:  # older versions have no alias for it
             return pa.month_day_nano_interval()
         case [str(alias)], [] if alias not in _VIEWS:
@@ -155,11 +158,11 @@ def _type(pa: Any, described: list[Any], fields: list[Any]) -> Any:
 def _extension_type(pa: Any, described: list[Any], storage: Any) -> Any:
     match described:
         case ["uuid" | "bool8" as maker]:
-            return getattr(pa, maker)()
+            return _function(pa, maker)()
         case ["json_"]:
-            return pa.json_(storage)
+            return _function(pa, "json_")(storage)
         case ["opaque", str(name), str(vendor)]:
-            return pa.opaque(storage, name, vendor)
+            return _function(pa, "opaque")(storage, name, vendor)
         case ["fixed_shape_tensor", shape, names, permutation]:
             return pa.fixed_shape_tensor(storage.value_type, shape, names, permutation)
         case ["period" | "interval" as name, str(detail)]:
@@ -169,6 +172,12 @@ def _extension_type(pa: Any, described: list[Any], storage: Any) -> Any:
                 types.ArrowPeriodType(detail) if name == "period" else types.ArrowIntervalType(storage[0].type, detail)
             )
     raise ValueError(f"there is no type {described!r:.80}")
+
+
+def _function(pa: Any, name: str) -> Any:
+    if not hasattr(pa, name):
+        raise ImportError(f"its pyarrow, {pa.__version__}, has no type {name}. Upgrade it, or cast the column.")
+    return getattr(pa, name)
 
 
 def _check_zone(zone: str | None) -> None:
