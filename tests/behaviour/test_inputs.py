@@ -55,6 +55,12 @@ def test_an_input_is_reset_when_its_parts_come_to_be_shared(interpreters, value,
     assert repl(f"{change}; {total}", inputs) == "1"
 
 
+def test_to_look_at_an_array_or_a_table_does_not_change_it(interpreters):
+    table = pd.DataFrame({"a": ["x", 1], "b": [1.5, 2]}).set_index(["a", "b"], drop=False)
+    inputs = {"masked": np.ma.masked_less(np.arange(3, dtype="int8"), 1), "table": table, "labels": table.index}
+    assert interpreters(output_fields=ANSWER)("len([repr(masked), repr(table), labels.values])", inputs) == "3"
+
+
 def test_a_library_that_cannot_be_imported_is_refused_with_the_first_cause(interpreters):
     setup = """
 import sys

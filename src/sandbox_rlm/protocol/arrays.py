@@ -17,9 +17,12 @@ def write(array: Any) -> Tagged:
         raise TooLarge(MAX_INPUTS)
     numpy = libraries.load("numpy")
     if is_a(array, "numpy.ma", "MaskedArray"):
-        parts = [array.data, numpy.ma.getmaskarray(array), array._fill_value]  # `fill_value` would set a default
+        # The default is left out: it may not fit the type, and numpy stores it as soon as the array is printed.
+        fill, default = array._fill_value, numpy.ma.masked_all(1, array.dtype).fill_value
+        is_default = fill is None or numpy.array_equal(fill, default)
+        mask = write(numpy.ma.getmaskarray(array))
         return Tagged(
-            "ndarray", ["masked", *(None if part is None else write(numpy.asanyarray(part)) for part in parts)]
+            "ndarray", ["masked", write(array.data), mask, None if is_default else write(numpy.asarray(fill))]
         )
     if type(array) in (numpy.matrix, numpy.recarray):
         return Tagged("ndarray", [type(array).__name__, write(numpy.asarray(array))])

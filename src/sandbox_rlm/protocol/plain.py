@@ -51,18 +51,18 @@ class _Layout(NamedTuple):
 
 def simplify(value: Any) -> Any:
     """`value` one step plainer; what it contains is left alone. Nothing is consumed or turned into a repr."""
+    if is_a(value, "numpy", "generic") and not isinstance(value, (str, bytes, Enum)):  # the most common case
+        return _from_numpy(value)
     if tagged := as_itself(value):
         return tagged
     if isinstance(value, Enum):
         return value.value
-    if is_a(value, "numpy", "ndarray", "generic") and not isinstance(value, (str, bytes)):
-        return _from_numpy(value)
     if is_pandas_missing(value):
         return None
     if is_a(value, "pandas", "Timestamp", "Timedelta") and _has_nanoseconds(value):
         raise Unsendable(value, f"it is a {type(value).__name__} with nanoseconds. {_TOO_FINE}")
     if is_array(value) or is_a(value, "array", "array"):
-        return value.tolist()
+        return as_list(value)
     if has_fields(value):
         return next(filter(None, (write(value) for write in writers)), None) or fields(value, as_previewed=False)
     for base, convert in _BASES.items():
@@ -97,6 +97,8 @@ def as_itself(value: Any) -> Any:
 
 def as_list(array: Any) -> Any:
     """An array or index, one step plainer."""
+    if is_a(array, "numpy", "matrix"):  # each of its rows is a matrix again
+        array = array.A
     return _from_numpy(array) if is_a(array, "numpy", "ndarray") else array.tolist()
 
 
@@ -140,8 +142,6 @@ def _has_nanoseconds(value: Any) -> bool:
 def _from_numpy(value: Any) -> Any:
     if value.size > MAX_INPUTS // 2:
         raise TooLarge(MAX_INPUTS)
-    if is_a(value, "numpy", "matrix"):  # each of its rows is a matrix again
-        value = value.A
     kind = value.dtype.kind
     if value.ndim:
         # tolist() would turn nanosecond times into bare integers.
