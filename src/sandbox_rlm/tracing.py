@@ -1,16 +1,13 @@
 """OpenTelemetry spans. They hold ids, sizes and fixed words, and never code, data, paths or an error's message."""
 
 import contextlib
-import os
-import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self
+from typing import Self
+
+from opentelemetry import trace
 
 from .protocol.messages import Done
-
-if TYPE_CHECKING:
-    from opentelemetry import trace
 
 Value = str | int | bool | None
 
@@ -28,7 +25,6 @@ class Tracer:
     def __init__(self, identity: Callable[[], dict[str, Value]]) -> None:
         self.identity = identity  # asked for when a span ends, since the sandbox gets its id during the first
         self.latest: trace.Span | None = None
-        self.is_set_up_by_environment = "OTEL_PYTHON_TRACER_PROVIDER" in os.environ
 
     def span(self, name: str, **attributes: Value) -> "Span":
         """Time the block of a `with`, or else the time from now until `end`."""
@@ -41,7 +37,7 @@ class Tracer:
 
 class Span:
     def __init__(
-        self, tracer: Tracer, name: str, attributes: dict[str, Value], parent: "trace.Span | None" = None
+        self, tracer: Tracer, name: str, attributes: dict[str, Value], parent: trace.Span | None = None
     ) -> None:
         self._tracer, self._name, self._attributes, self._parent = tracer, name, attributes, parent
         self._start_time = time.time_ns()
@@ -57,21 +53,17 @@ class Span:
         had_ended, self._has_ended = self._has_ended, True
         if had_ended or not (span := self._span or self._start()):
             return
-        from opentelemetry.trace import StatusCode
-
         about = {"outcome": "failed" if error else "ok", **self._tracer.identity(), **self._attributes, **attributes}
         span.set_attributes({f"sandbox_rlm.{name}": value for name, value in about.items() if value is not None})
         if error:
             span.set_attribute("error.type", type(error).__name__)
-        span.set_status(StatusCode.OK if about["outcome"] in ("ok", "submitted") else StatusCode.ERROR)
+        span.set_status(trace.StatusCode.OK if about["outcome"] in ("ok", "submitted") else trace.StatusCode.ERROR)
         span.end()
 
     def __enter__(self) -> Self:
         if span := self._start():
-            from opentelemetry.trace import use_span
-
             self._span = self._tracer.latest = span
-            self._as_current = use_span(span)
+            self._as_current = trace.use_span(span)
             self._as_current.__enter__()
         else:
             self._has_ended = True  # nobody is tracing
@@ -81,12 +73,7 @@ class Span:
         self._as_current.__exit__(None, None, None)  # given the error, it would record the message
         self.end(error)
 
-    def _start(self) -> "trace.Span | None":
-        # A program that has set tracing up has imported it, so no other has to pay for the import.
-        if "opentelemetry.trace" not in sys.modules and not self._tracer.is_set_up_by_environment:
-            return None
-        from opentelemetry import trace
-
+    def _start(self) -> trace.Span | None:
         provider = trace.get_tracer_provider()
         if isinstance(provider, trace.ProxyTracerProvider):
             return None

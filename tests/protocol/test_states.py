@@ -6,7 +6,7 @@ import pytest
 
 from sandbox_rlm.backends import SandboxGone, TryAgain
 from sandbox_rlm.lifecycle.lease import Lease
-from sandbox_rlm.protocol.states import connection, session, step
+from sandbox_rlm.protocol.states import session, step
 from sandbox_rlm.protocol.states.step import TICK_SECONDS, StepState
 from tests.support import PROJECT
 
@@ -24,7 +24,7 @@ def seconds_until_verdict(state):
     return None
 
 
-@pytest.mark.parametrize("module", [session, connection, step])
+@pytest.mark.parametrize("module", [session, step])
 def test_the_manual_draws_every_transition(module):
     page = (PROJECT / "docs/how-it-works.md").read_text(encoding="utf-8")
     for state, changes in module.TRANSITIONS.items():
@@ -63,25 +63,6 @@ def test_waiting_for_packages_lengthens_a_step_only_so_far():
     state = running()
     state.is_paused = True
     assert seconds_until_verdict(state) == ("overdue", 15)
-
-
-@pytest.mark.parametrize(("can_reattach", "limit", "afterwards"), [(True, 5, "reattaching"), (False, 15, "closed")])
-def test_silence_in_either_direction_loses_a_connection(can_reattach, limit, afterwards):
-    def heartbeats_until_lost(hears, acknowledged, has_backlog):
-        silence = connection.Silence(can_reattach)
-        for count in range(1, 100):
-            if hears:
-                silence.heard()
-            if silence.is_too_long(acknowledged(count), has_backlog):
-                return count
-        return None
-
-    assert heartbeats_until_lost(False, lambda count: 0, False) == limit
-    assert heartbeats_until_lost(True, lambda count: 7, True) == limit + 1
-    assert heartbeats_until_lost(True, lambda count: count, True) is None
-    assert heartbeats_until_lost(True, lambda count: 7, False) is None
-    state = connection.ConnectionState(can_reattach)
-    assert state.handle("ready") and state.handle("lost") and state.state == afterwards
 
 
 def test_a_used_or_ended_session_never_starts_over():

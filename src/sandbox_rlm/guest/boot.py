@@ -26,13 +26,9 @@ def main(
         except (OSError, ImportError) as error:
             sys.exit(f"Cannot turn the network off ({error}). Use another template or backend, or set network=True.")
     ready = _load("protocol.ready").Ready(os.urandom(8).hex(), directory, _load("guest.gauge").Gauge().known_limit)
-    if attempt is not None:
-        _load("guest.bridge").attach(directory, attempt, ready.encode())
-        return
-    if not is_local:
-        _load("guest.relay")  # first, so that a Python which lacks a module fails the start
-    os.write(1, ready.encode())
-    _load("guest.relay").serve(directory)
+    if attempt is None:
+        _load("guest.relay").serve(directory, ready.encode())
+    _load("guest.bridge").attach(directory, attempt, ready.encode())
 
 
 def _load(module: str) -> ModuleType:

@@ -46,7 +46,7 @@ def _start_relay(directory: str, lock: int, ready: bytes) -> None:
                 nothing = os.open(os.devnull, os.O_RDWR)
                 for standard in (0, 1, 2):
                     os.dup2(nothing, standard)
-                relay.serve(directory, listener, ready)
+                relay.serve(directory, ready, listener)
             finally:
                 os._exit(1)
 

@@ -1,4 +1,4 @@
-"""How much memory the guest has, and how much is left. This loads before `Ready` is sent, so it imports little."""
+"""How much memory the guest has, and how much is left."""
 
 import math
 import resource

@@ -51,8 +51,8 @@ _LOOK_AGAIN_SECONDS = 0.01
 _SHORTEST_RESTART_SECONDS = 0.05  # so that workers which die at once do not keep a processor busy
 
 
-def serve(directory: str, listener: "socket | None" = None, ready: bytes = b"") -> NoReturn:
-    """Each connection that `listener` brings is sent `ready` first. Without one, that has been sent."""
+def serve(directory: str, ready: bytes, listener: "socket | None" = None) -> NoReturn:
+    """Each connection is sent `ready` first. Without a `listener` to bring more, stdin and stdout are the only one."""
     gc.freeze()  # or a worker's first collection would copy every page that it shares with the relay
     gc.enable()
     _Relay(directory, listener, ready).serve()

@@ -1,8 +1,6 @@
 """The guest's first line on each connection, and the only one that is not in a frame.
 
-    sandbox-rlm-ready <relay> <inbox, as UTF-8 in hexadecimal> <memory, or 0>
-
-It is not JSON, so that a guest can send it before it has imported anything, and load its code while the host goes on.
+sandbox-rlm-ready <relay> <inbox, as UTF-8 in hexadecimal> <memory, or 0>
 """
 
 from .lines import ProtocolError
