@@ -1,9 +1,9 @@
 """Run the code that `dspy.RLM` writes in a real sandbox: E2B, Superserve or a confined local process."""
 
-from .async_call import asyncify
 from .fields.paths import Directory, File
 from .fields.tables import DataFrame
 from .interpreter import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter
+from .rlm.async_call import asyncify
 
 __all__ = [
     "DataFrame",

@@ -20,10 +20,10 @@ from dspy import CodeInterpreterError
 
 from . import backends, keys
 from .conversation import Conversation
-from .dspy_internals import Tool
-from .instructions import instructions_for
 from .options import OPTION_NAMES, OptionAttributes, Options, check_options, check_tools, unknown_option
 from .prepared import Prepared
+from .rlm.prompt import instructions_for
+from .rlm.tools import Function
 
 T = TypeVar("T", bound="Configurable")
 P = ParamSpec("P")
@@ -34,7 +34,7 @@ _PROPERTIES = (property, functools.cached_property)
 class Arguments(OptionAttributes):
     """What the constructor and `factory` take. It is only there for editors and type checkers to read."""
 
-    tools: Mapping[str, Tool] | None = None
+    tools: Mapping[str, Function] | None = None
     output_fields: list[dict[str, Any]] | None = None
     execution_instructions: str = dataclasses.field(default="", kw_only=True)
 

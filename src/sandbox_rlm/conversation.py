@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from dspy import CodeInterpreterError
 
-from . import instructions
 from .lifecycle import Ended
 from .options import Options
+from .rlm import prompt
 from .session import Session
 from .temporary_factory import TemporaryFactory
 
@@ -31,7 +31,7 @@ class Conversation(TemporaryFactory[T]):
     """An `interpreter_factory`. Its sandbox starts at the first call, and is deleted by `close`."""
 
     def __init__(self, factory: Callable[[], T]) -> None:
-        self.execution_instructions = instructions.for_conversation(getattr(factory, "execution_instructions", ""))
+        self.execution_instructions = prompt.for_conversation(getattr(factory, "execution_instructions", ""))
         self._factory = factory
         self._lock = threading.RLock()  # guards what follows, and the turns
         self._session: Session | None = None

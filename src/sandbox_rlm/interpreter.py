@@ -1,30 +1,33 @@
-"""DSPy's interpreter protocol: the synchronous face of a session."""
+"""DSPy's public interpreter protocol, on top of a session. What it takes to know DSPy's insides is left to rlm/."""
 
 import contextlib
 import dataclasses
 import keyword
 import os
 import unicodedata
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
 from dspy.utils import callback
 
-from . import backends, call_start, dspy_internals, field_types, introduction
-from .async_call import serving_the_caller
+from . import backends
 from .configurable import Arguments, Configurable, constructor_like
 from .conversation import Turn
-from .dspy_internals import Tool
-from .fields import tables
+from .errors import StepFailed
 from .lifecycle import Ended
 from .options import OPTION_NAMES, check_tools
 from .protocol.limits import MAX_CODE
 from .protocol.lines import ProtocolError
 from .protocol.refusal import Unsendable
 from .protocol.values import loads
-from .session import Result, Session, Step, StepFailed, StopRequest, ToolAborted, run_tool
-from .session.files import with_paths_ready
+from .rlm import bridge, fields
+from .rlm import tools as tool_calls
+from .rlm.async_call import serving_the_caller
+from .rlm.call import Call
+from .rlm.tools import Function
+from .session import Result, Session, Step, StopRequest, Tool, ToolAborted
 from .transfer.files import guest_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -44,7 +47,7 @@ class SandboxInterpreter(Configurable):
     @constructor_like(Arguments)
     def __init__(
         self,
-        tools: Mapping[str, Tool] | None = None,
+        tools: Mapping[str, Function] | None = None,
         output_fields: list[dict[str, Any]] | None = None,
         **options: Any,
     ) -> None:
@@ -53,7 +56,9 @@ class SandboxInterpreter(Configurable):
         self.output_fields = output_fields
         checked = self._configure(options)
         self._turn = Turn.take_offered()
-        self._is_introduced = False
+        self._call: Call | None = None
+        self._served: tuple[dict[str, Function], dict[str, Tool]] | None = None  # `tools`, and the session's form
+        self._is_starting_itself = False
         self._session = self._turn.session(checked) if self._turn else Session(checked)
 
     @property
@@ -70,9 +75,11 @@ class SandboxInterpreter(Configurable):
         with self._as_dspy_errors(), serving_the_caller(self._session):
             if self._session.state == "new":  # `env` and the like may have been changed in place
                 self._session.options = self._checked_options()
+            # RLM's own call of `start` is the last thing that it does before it asks its model.
+            step = None if self._is_starting_itself else self._make_step("", {}, StopRequest())
             self._session.start()
-            if call := dspy_internals.starting_rlm():
-                self._prepare(call)
+            if step and self._call:
+                self._call.prepare(self._session, step)
 
     @with_callbacks
     def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
@@ -81,13 +88,17 @@ class SandboxInterpreter(Configurable):
         with self._as_dspy_errors(), serving_the_caller(self._session):
             self._session.raise_if_unusable()
             try:
-                if not self._session.claim(stop):
-                    raise CodeInterpreterError(
-                        "A step is already running. Wait for it, or use one interpreter per thread."
-                    )
-                step = self._check(code, {} if variables is None else variables, stop)
+                self._claim(stop)
+                step = self._make_step(code, {} if variables is None else variables, stop)
+                if self._call:
+                    step = self._call.annotate(step, self._own_instructions, self._session.options)
                 self._start_if_needed()
-                return with_paths_ready(step, _interpret(step, self._session.execute(step)))
+                self._claim(stop)  # again, since a subclass's `start` may have run steps of its own
+                return self._interpret(step, self._session.execute(step))
+            except StepFailed as failure:
+                if self._call:
+                    self._call.raise_if_fatal(code, failure)
+                raise
             finally:
                 self._session.release(stop)
 
@@ -96,11 +107,7 @@ class SandboxInterpreter(Configurable):
         """Run one registered tool on the host."""
         if tool_name not in self.tools:
             raise CodeInterpreterError(f"There is no tool named {tool_name!r}.")
-        if dspy_internals.writes_a_prompt(tool_name):
-            args, kwargs = field_types.with_lists_where_asked([args, kwargs], str)
-        if dspy_internals.names_types(tool_name):
-            dspy_internals.load_types()
-        return run_tool(self.tools[tool_name], args, kwargs)
+        return tool_calls.call(tool_name, self.tools[tool_name], args, kwargs)
 
     @with_callbacks
     def shutdown(self) -> None:
@@ -108,6 +115,7 @@ class SandboxInterpreter(Configurable):
 
         In a conversation it ends only this interpreter's turn.
         """
+        self._call = self._served = None  # they hold the call's inputs and tools
         if self._turn:
             self._turn.end()
         else:
@@ -166,46 +174,69 @@ class SandboxInterpreter(Configurable):
     def _start_if_needed(self) -> None:
         if self._session.is_started:
             self._session.replace_if_expired()
-        else:
-            self.start()
-
-    def _prepare(self, call: dspy_internals.RlmCall) -> None:
-        call_start.check_fields(call)
-        stop = StopRequest()
+            return
+        self._is_starting_itself = True
         try:
-            if self._session.claim(stop):
-                step = self._check("", call.inputs, stop)
-                self._session.prepare_call(step, call_start.packages_for_outputs(call))
-                call_start.describe_inputs(call)
+            self.start()
         finally:
-            self._session.release(stop)
+            self._is_starting_itself = False
 
-    def _check(self, code: object, variables: object, stop: StopRequest) -> Step:
-        """DSPy changes the tools and fields after construction, in a nested call to what a guest sent."""
+    def _claim(self, stop: StopRequest) -> None:
+        if not self._session.claim(stop):
+            raise CodeInterpreterError("A step is already running. Wait for it, or use one interpreter per thread.")
+
+    def _own_instructions(self) -> str:
+        return str(self.execution_instructions)
+
+    def _make_step(self, code: object, variables: object, stop: StopRequest) -> Step:
+        """The tools and fields are read afresh: DSPy sets them late, and for a nested call to what a guest sent."""
         if not isinstance(code, str) or len(code) > MAX_CODE:
             raise CodeInterpreterError(
                 f"code must be a string of at most {MAX_CODE:,} characters. Pass data as variables."
             )
         if not isinstance(variables, Mapping):
             raise CodeInterpreterError(f"variables must be a dict, not {type(variables).__name__}.")
-        tools = dict(self.tools)
-        _check_names("tool", tools, _RESERVED)
+        tools, names = self._tools_to_serve(), _field_names(self.output_fields)
         _check_names("variable", variables, _RESERVED | tools.keys())
-        if uncallable := [name for name, tool in tools.items() if not callable(tool)]:
-            raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
-        dspy_internals.keep_value_rules(tools)
-        dspy_internals.take_python_values(tools)
-        dspy_internals.run_bridged_tools_with(tools, run_tool)
-        fields, caller = _field_names(self.output_fields), dspy_internals.caller(code, variables)
-        text_fields = [field["name"] for field in self.output_fields or () if field.get("type") == "str"]
         turn = self._turn.number if self._turn else 0
-        step = Step(code, variables, fields, tools, self.invoke_tool, caller, stop, text_fields, turn)
-        if caller and step.is_read_by_model and not self._is_introduced:
-            self._is_introduced = True
-            prompt = dspy_internals.prompt(caller, tools)
-            notes = introduction.notes(prompt, self.execution_instructions, self._session.options, turn)
-            return dataclasses.replace(step, introduction=tuple(notes))
-        return step
+        return Step(code, variables, names, tools, bridge.check_import, stop, turn, is_read_by_model=names is not None)
+
+    def _tools_to_serve(self) -> dict[str, Tool]:
+        functions, served = dict(self.tools), self._served
+        if served is None or functions != served[0]:
+            _check_names("tool", functions, _RESERVED)
+            if uncallable := [name for name, function in functions.items() if not callable(function)]:
+                raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
+            self._call = Call.find(functions, self._call)
+            me = weakref.proxy(self)  # or a cycle would keep the sandbox of an interpreter that has been dropped
+            served = self._served = functions, tool_calls.for_session(functions, lambda *call: me.invoke_tool(*call))
+        return served[1]
+
+    def _interpret(self, step: Step, result: Result) -> Any:
+        outcome, text = result.outcome, result.text.removesuffix("\n")
+        if outcome == "printed":
+            return text if result.text else None
+        if outcome == "syntax":
+            raise SyntaxError(text)
+        if outcome in ("raised", "not run"):
+            raise CodeExecutionError(text)
+        try:
+            value = loads(result.body)
+            if outcome == "value" and step.fields is None:
+                return self._call.value(value) if self._call else value
+            names = ["output"] if step.fields is None else step.fields
+            if outcome == "submitted" and type(value) is list and len(value) == len(names):
+                return FinalOutput(self._answer(step, dict(zip(names, value, strict=True))))
+        except Unsendable as refusal:  # a table that this host cannot read
+            raise CodeExecutionError(f"The step ran, but {refusal}") from None
+        raise ProtocolError("a malformed result")
+
+    def _answer(self, step: Step, submitted: dict[str, Any]) -> dict[str, Any]:
+        types = {field["name"]: str for field in self.output_fields or () if field.get("type") == "str"}
+        answer = self._call.answer(submitted, types) if self._call else fields.fitted_answer(submitted, types)
+        if step.is_read_by_model:
+            self._session.note_files_named_in(answer)
+        return answer
 
     @contextlib.contextmanager
     def _as_dspy_errors(self) -> Iterator[None]:
@@ -239,43 +270,6 @@ class SuperserveInterpreter(SandboxInterpreter):
 
     backend = _only_backend = "superserve"
     _aliases: ClassVar[Mapping[str, str]] = {"from_template": "template", "step_timeout": "execution_timeout"}
-
-
-def _interpret(step: Step, result: Result) -> Any:
-    outcome, text = result.outcome, result.text.removesuffix("\n")
-    if outcome == "printed":
-        return text if result.text else None
-    if outcome == "syntax":
-        raise SyntaxError(text)
-    if outcome == "raised" and dspy_internals.is_own_import(step.code):
-        raise Ended(f"DSPy could not be imported in the sandbox.\n{text}\n")
-    if outcome in ("raised", "not run"):
-        raise CodeExecutionError(text)
-    try:
-        return _read_value(step, outcome, loads(result.body))
-    except Unsendable as refusal:  # a table that this host cannot read
-        raise CodeExecutionError(f"The step ran, but {refusal}") from None
-
-
-def _read_value(step: Step, outcome: str, value: Any) -> Any:
-    fields = ["output"] if step.fields is None else step.fields
-    if outcome == "value" and step.fields is None:
-        return dspy_internals.with_flex_outputs_fitted(step.caller, value, field_types.with_lists_where_asked)
-    if outcome == "submitted" and type(value) is list and len(value) == len(fields):
-        return FinalOutput(_answer(step, dict(zip(fields, value, strict=True))))
-    raise ProtocolError("a malformed result")
-
-
-def _answer(step: Step, submitted: dict[str, Any]) -> dict[str, Any]:
-    """What was submitted, fitted to the types of the output fields."""
-    annotations: dict[str, Any] = dict.fromkeys(step.text_fields, str)
-    annotations |= dspy_internals.output_annotations(step.caller.locals if step.caller else {})
-    answer = {name: dspy_internals.opened(value, step.tools) for name, value in submitted.items()}
-    if trouble := tables.check_submitted(answer, annotations):
-        raise CodeExecutionError(f"SUBMIT: {trouble}")
-    return {
-        name: field_types.with_lists_where_asked(value, annotations.get(name, Any)) for name, value in answer.items()
-    }
 
 
 def _check_names(kind: str, names: Iterable[object], taken: Iterable[str]) -> None:

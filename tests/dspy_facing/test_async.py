@@ -26,36 +26,56 @@ async def mcp_tool():
 
 def test_an_mcp_tool_works_under_asyncify_and_fails_quickly_on_a_blocked_loop(caplog):
     async def main():
-        loop = asyncio.get_running_loop()
         async with mcp_tool() as greet:
 
-            async def patient(name: str):
-                return await asyncio.wait_for(greet.acall(name=name), 1000)
-
-            def by_hand(name: str):
-                return asyncio.run_coroutine_threadsafe(greet.acall(name=name), loop).result()
-
-            async def slow():
-                assert greet  # it holds the client, but has no use for it
-                return await asyncio.gather(asyncio.sleep(0.7, "timer"), asyncio.to_thread(threading.Event().wait, 0.8))
-
             def call(*steps):
-                return run_rlm("n -> answer", LOCAL, *steps, tools=[greet, patient, by_hand, slow], n=1)
+                return run_rlm("n -> answer", LOCAL, *steps, tools=[greet], n=1)
 
-            rlm = dspy.RLM("n -> answer", tools=[greet, patient, by_hand, slow], interpreter_factory=LOCAL)
-            with dspy.context(lm=Scripted(n=["greet('a')", "patient('a')", "by_hand('a')", "SUBMIT(str(slow()))"])):
-                result = await rlm.acall(n=1)
-            outputs = [
-                step["output"] for step in (*result.trajectory[:3], call("greet('a')", "SUBMIT('')").trajectory[0])
-            ]
-            assert all("sandbox_rlm.asyncify(rlm)" in output for output in outputs), outputs
-            assert result.answer == "['timer', False]" and "sandbox_rlm.asyncify" in caplog.text
+            rlm = dspy.RLM("n -> answer", tools=[greet], interpreter_factory=LOCAL)
+            with dspy.context(lm=Scripted(n=["greet('a')", "SUBMIT('')"])):
+                results = [await rlm.acall(n=1), call("greet('a')", "SUBMIT('')")]
+            if hasattr(dspy, "InterpreterPool"):
+                results.append(call("import dspy; greet('a')", "SUBMIT('')"))
+            assert all("sandbox_rlm.asyncify(rlm)" in result.trajectory[0]["output"] for result in results)
+            assert "sandbox_rlm.asyncify" in caplog.text
 
             for wrap in (asyncify, dspy.asyncify):
                 result = await wrap(call)("greet('a', name='b')", "SUBMIT(greet('a', 'Hi') + greet(name='b'))")
                 assert "once" in result.trajectory[0]["output"] and result.answer == "Hi, aHello, b"
 
     asyncio.run(main())
+
+
+def test_on_a_blocked_loop_a_healthy_tool_gives_its_result_and_a_stuck_one_is_explained(caplog, monkeypatch):
+    monkeypatch.setattr("sandbox_rlm.session.async_tools._SLOW_SECONDS", 0.1)
+
+    class Service:
+        async def ask(self):
+            self.answer = asyncio.get_running_loop().create_future()
+            threading.Timer(1.2, self.answer.get_loop().call_soon_threadsafe, [self.answer.set_result, "late"]).start()
+            return await self.answer
+
+    async def main():
+        service, loop = Service(), asyncio.get_running_loop()
+        idle = asyncio.create_task(asyncio.sleep(1000, service))
+        await asyncio.sleep(0)
+
+        async def foreign():
+            await loop.create_future()
+
+        def by_hand():
+            return asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
+
+        factory = SandboxInterpreter.factory(execution_timeout=3)
+        rlm = dspy.RLM("n -> answer", tools=[service.ask, foreign, by_hand], interpreter_factory=factory)
+        with dspy.context(lm=Scripted(n=["foreign()", "by_hand()", "SUBMIT(ask())"])):
+            result = await rlm.acall(n=1)
+        idle.cancel()
+        return result
+
+    result = asyncio.run(main())
+    assert result.answer == "late" and "sandbox_rlm.asyncify(rlm)" in result.trajectory[0]["output"]
+    assert "timed out" in result.trajectory[1]["output"] and "If it is waiting for that loop" in caplog.text
 
 
 @needs_dspy_35

@@ -6,19 +6,21 @@ text may be reading a model's answer, so text always means a path in the sandbox
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Self
 
 from pydantic_core import SchemaSerializer, core_schema
 
-from .. import dspy_internals
 from ..protocol.plain import Tagged
 from ..protocol.refusal import Unsendable
 from ..session.field_files import FieldFiles
 from ..transfer.sources import HostPath, select
 
 _MOST_NAMES = 20
+
+# What a model wrote, if DSPy has since made the given value of it. rlm/fields.py knows how to find out.
+text_before_repair: Callable[[object], str | None] = lambda value: None  # noqa: E731
 
 
 class _Dumped(str):
@@ -60,7 +62,7 @@ class _Field(HostPath):
         if isinstance(value, cls):
             return value
         if not isinstance(value, (str, PurePath)):
-            value = dspy_internals.text_before_repair(value)
+            value = text_before_repair(value)
         if not value:
             raise ValueError(f"give the path of a {cls.__name__.lower()} in the sandbox")
         fetched = object.__new__(cls)

@@ -97,6 +97,10 @@ def is_named_in(annotation: Any) -> bool:
     )
 
 
+def is_in(value: Any) -> bool:
+    return any(True for _ in _tables_in(value))
+
+
 def check_submitted(answer: Mapping[str, Any], annotations: Mapping[str, Any]) -> str | None:
     """DSPy would turn a table into its shortened text for a `str` field, and into its column names for a list."""
     for name, value in answer.items():

@@ -73,17 +73,17 @@ class Checkpoint:
     def __init__(self, directory: str, namespace: dict[str, Any], gauge: Gauge) -> None:
         self._directory, self._namespace, self._gauge = directory, namespace, gauge
         self._provided: Collection[str] = ()
-        self._set_up_inputs: set[str] = set()  # what DSPy's set-up made its typed inputs from
+        self._set_up_inputs: set[str] = set()
         self._imports: dict[str, _Import] = {}
         self._refused: dict[str, _Oversized | None] = {}
         self._latest: int | None = None
         self._bytes_pickled = 0  # in the latest save
         self._send_result: Callable[[], None] | None = None
 
-    def leave_out(self, provided: Collection[str]) -> None:
-        """`provided` are a step's inputs and tools, which the host will send to a new worker."""
-        self._provided = provided
-        self._set_up_inputs.update(filter(dspy_internals.is_hidden_name, provided))
+    def leave_out(self, inputs: Collection[str], tools: Collection[str], is_setup: bool) -> None:
+        """The host will send a new worker the last step's inputs and tools, and the inputs of every set-up step."""
+        self._provided = {*inputs, *tools, "SUBMIT"}
+        self._set_up_inputs.update(inputs if is_setup else ())
 
     def save(self, step: int, imports: Iterable[ast.Import | ast.ImportFrom], send_result: Callable[[], None]) -> None:
         """If this fails, as on a full disk, the last checkpoint stands, and `restore` says how old it is.
@@ -232,7 +232,7 @@ class Checkpoint:
     def _is_variable(self, name: object) -> bool:
         if not isinstance(name, str) or name in self._provided or name in self._set_up_inputs:
             return False
-        return not (name.startswith(("__dspy", "_dspy")) or (name.startswith("__") and name.endswith("__")))
+        return not (dspy_internals.is_own_name(name) or (name.startswith("__") and name.endswith("__")))
 
     def _files(self) -> dict[int, str]:
         names = [name for name in os.listdir(self._directory) if name.startswith(_PREFIX)]

@@ -1,5 +1,9 @@
-"""All that the guest knows of DSPy's private names, and why it has to. Each part is idle where its name is missing."""
+"""All that the guest knows of DSPy's private names, and why it has to.
 
+The guest has the host's own DSPy. So the host checks `PATCHED_NAMES`, and refuses the import if one is missing.
+"""
+
+import contextlib
 import functools
 import os
 import sys
@@ -18,28 +22,56 @@ BRIDGE = "dspy.primitives.sandbox_guest"
 TYPES = "dspy.adapters.types"
 PREDICT = "dspy.predict.predict"
 RLM = "dspy.predict.rlm"
+PATCHED_NAMES = (
+    *(f"{BRIDGE}:{name}" for name in ("TAG", "_fields_of", "Tool", "SandboxSerializable")),
+    *(f"{BRIDGE}:Wire.{name}" for name in ("encode", "decode")),
+    f"{BRIDGE}:HostTool._validate_and_parse_args",
+    f"{PREDICT}:Predict._forward_preprocess",
+    f"{RLM}:RLM._validate_inputs",
+)
 
 
 def reduce_prediction(value: Any) -> Any:
     """A sub-agent's result is worth keeping, but it refers to a signature that cannot be pickled. Its fields can."""
-    is_prediction = type(value).__module__ == "dspy.primitives.prediction" and type(value).__name__ == "Prediction"
-    return (type(value), (value._store,)) if is_prediction else NotImplemented
+    is_prediction = type(value).__name__ == "Prediction" and type(value).__module__.startswith("dspy.")
+    return (type(value), (dict(value.items(include_dspy=True)),)) if is_prediction else NotImplemented
 
 
-def is_hidden_name(name: str) -> bool:
-    """Python's own names, and those that DSPy's set-up makes. The model neither reads them nor misses them."""
-    return name.startswith(("__", "_dspy", "_raw_"))
+def is_own_name(name: str) -> bool:
+    """DSPy keeps these prefixes for itself. Its set-up makes such variables again in a new worker."""
+    return name.startswith(("__dspy", "_dspy"))
+
+
+def is_tool_stand_in(value: object) -> bool:
+    """Once imported, DSPy puts an object of its own in the place of each tool's stub."""
+    return type(value).__name__ == "HostTool"
+
+
+def is_bridge_file(filename: str) -> bool:
+    return filename.endswith(f"{BRIDGE.replace('.', '/')}.py")
+
+
+def finish_importing() -> None:
+    """After set-up. `import dspy` loads little, and would leave most of the work to a call's first step."""
+    if "dspy" in sys.modules:
+        with contextlib.suppress(ImportError):  # DSPy 3.4 has no bridge
+            __import__(BRIDGE)
+
+
+def _is_from_bootstrap(value: object) -> bool:
+    """DSPy's first step defines its helper classes inside a function with one of its own names."""
+    return is_own_name(type(value).__qualname__)
 
 
 def is_convenience(name: str, value: object) -> bool:
     """DSPy binds its stand-in for `dspy` and a few names from `typing`, and does so again in a new worker."""
-    is_stand_in = type(value).__name__ == "LazyDspy" or name.startswith("_Dspy")
+    is_stand_in = _is_from_bootstrap(value) or name.startswith("_Dspy")
     return is_stand_in or (name in typing.__all__ and getattr(typing, name) is value)
 
 
 def remove_import_hooks() -> None:
     """Such a finder links the guest's dspy to one call on the host, when dspy is first imported."""
-    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ != "InstallOnImport"]
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not _is_from_bootstrap(finder)]
 
 
 def keep_sub_agents_to_their_turn(module: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from ..protocol import errors, values
 from ..protocol.messages import LEFT_FROM_EARLIER_TURN, Call, Execute
 from ..protocol.refusal import Unsendable
-from . import origin
+from . import dspy_internals, origin
 from .inbox import Inbox
 from .link import Link
 
@@ -38,8 +38,7 @@ class Stubs:
     def begin_step(self, namespace: dict[str, Any], step: Execute) -> None:
         if step.tools is not None:
             for name, stub in self.tools.items():
-                # DSPy puts an object of its own in a stub's place.
-                if namespace.get(name) is stub or type(namespace.get(name)).__name__ == "HostTool":
+                if namespace.get(name) is stub or dspy_internals.is_tool_stand_in(namespace.get(name)):
                     del namespace[name]
             self.tools = {tool["name"]: self._make_stub(step.turn, **tool) for tool in step.tools}
             self._submit_stub = self._make_submit(step.turn)

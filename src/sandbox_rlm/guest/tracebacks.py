@@ -9,10 +9,9 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ..protocol.refusal import Unsendable
-from . import local_limits
+from . import dspy_internals, local_limits
 
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)), "sandbox_rlm/")  # as source, and as the host's bytecode
-_DSPY_BRIDGE = "dspy/primitives/sandbox_guest.py"
 _DENIALS = ("Permission denied", "Read-only file system", "Operation not permitted")
 _NO_ROOM = ("No space left on device", "File too large", "SIGXFSZ", "SIGUSR1")
 _STEPS = ("<step ", "<setup ")
@@ -84,4 +83,4 @@ def _paths_in(inputs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _is_ours(filename: str) -> bool:
-    return filename.startswith(_OUR_FILES) or filename.endswith(_DSPY_BRIDGE)
+    return filename.startswith(_OUR_FILES) or dspy_internals.is_bridge_file(filename)

@@ -13,7 +13,7 @@ from ..protocol import errors, libraries, values
 from ..protocol.clip import Clip
 from ..protocol.messages import NO_BODY, Answer, Done, Execute, Request
 from ..protocol.refusal import Unsendable
-from . import local_limits, memory, origin, phase
+from . import dspy_internals, local_limits, memory, origin, phase
 from .alarms import Alarms
 from .cell import Cell
 from .charts import Charts
@@ -105,7 +105,7 @@ class Worker:
                 f"The step did not run: the sandbox could not take its inputs ({error!r}).",
                 NO_BODY,
             )
-        self._checkpoint.leave_out({*step.inputs, *self._stubs.tools, "SUBMIT"})
+        self._checkpoint.leave_out(step.inputs, self._stubs.tools, step.is_setup)
         try:
             cell = Cell(step.code, step.filename, self._stubs.tools)
         except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
@@ -143,6 +143,8 @@ class Worker:
         if step.prelude:
             exec(step.prelude, self._namespace)
         value, as_text = cell.run(self._namespace), step.fields is not None
+        if step.is_setup:
+            dspy_internals.finish_importing()
         return _present(None if as_text and self._charts.save_if_chart(value) else value, as_text=as_text)
 
     def _on_signal(self, number: int, _: object) -> None:

@@ -26,6 +26,7 @@ class Execute(NamedTuple):
     code: str
     filename: str  # what tracebacks call the code
     prelude: str  # runs first, and is left out of line numbers
+    is_setup: bool  # it only prepares the REPL
     fields: list[str] | None
     tools: list[dict[str, Any]] | None  # None: as in the last step
     inputs: dict[str, int]  # the version of each

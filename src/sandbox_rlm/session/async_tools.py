@@ -3,6 +3,9 @@
 Theory of operation. A client, such as an MCP session, works only on the loop that first used it. So a tool runs on the
 caller's loop if there is one and it is free, and otherwise on a loop that the whole process shares. `execute` works out
 which, and leaves the answer in its context. Tools inherit that, and so do the nested RLMs that they start.
+
+Under `rlm.acall` the caller's loop is blocked until the step ends, so a tool that needs it waits until the deadline.
+Nothing marks such a tool. So any that takes long there is left to run, and the programmer gets a warning.
 """
 
 import asyncio
@@ -18,7 +21,20 @@ from typing import Any, NamedTuple
 
 import anyio.from_thread
 
-from . import blocked_loop
+from ..log import logger
+
+_REMEDY = (
+    "In place of `await rlm.acall(...)` or `rlm(...)`, the program has to use `await sandbox_rlm.asyncify(rlm)(...)`."
+)
+_NEEDS_BLOCKED_LOOP = (
+    "This tool needs the caller's event loop, which is blocked until the step ends, so trying again will not help. "
+    + _REMEDY
+)
+_SLOW_SECONDS = 5
+_MAY_NEED_BLOCKED_LOOP = (
+    f"A tool has run for {_SLOW_SECONDS} s while the caller's event loop is blocked. If it is waiting for that loop, "
+    f"it will wait until execution_timeout. {_REMEDY}"
+)
 
 
 class _Loops(NamedTuple):
@@ -45,19 +61,46 @@ def called_from(loop: AbstractEventLoop | None) -> Iterator[None]:
         _loops.reset(token)
 
 
+def require_callers_loop() -> None:
+    """For a tool that is known to work only on the loop of its caller."""
+    callers, blocked = _loops.get()
+    if blocked and (callers is None or callers in blocked):
+        raise _blocked_loop_error()
+
+
 def run(function: Callable[[], Any]) -> Any:
     """Call a tool on this thread, and if it gives an awaitable, wait for that."""
     callers, blocked = _loops.get()
-    with blocked_loop.watching_thread(blocked, _shared_loop(blocked)) if blocked else contextlib.nullcontext():
-        result = function()
-    if not isinstance(result, Awaitable):
-        return result
     if running := asyncio._get_running_loop():  # `invoke_tool` can be called directly
         blocked = (*blocked, running)
-    if callers and callers not in blocked:
-        return (_group.get() or AsyncTools()).wait(result, callers)
-    watched = blocked_loop.watching_task(result, blocked) if blocked else result
-    return (_group.get() or AsyncTools()).wait(watched, _shared_loop(blocked))
+    free = callers if callers not in blocked else None
+    with _explaining_waits_for(blocked) if blocked and not free else contextlib.nullcontext():
+        result = function()
+        if isinstance(result, Awaitable):
+            return (_group.get() or AsyncTools()).wait(result, free or _shared_loop(blocked))
+    return result
+
+
+@contextlib.contextmanager
+def _explaining_waits_for(blocked: tuple[AbstractEventLoop, ...]) -> Iterator[None]:
+    async def warn_if_slow() -> None:
+        await asyncio.sleep(_SLOW_SECONDS)
+        logger.warning("%s", _MAY_NEED_BLOCKED_LOOP)
+
+    warning = asyncio.run_coroutine_threadsafe(warn_if_slow(), _shared_loop(blocked))
+    try:
+        yield
+    except RuntimeError as error:
+        if "a different loop" in str(error) or "a different event loop" in str(error):  # asyncio has noticed
+            raise _blocked_loop_error() from error
+        raise
+    finally:
+        warning.cancel()
+
+
+def _blocked_loop_error() -> RuntimeError:
+    logger.warning("%s", _NEEDS_BLOCKED_LOOP)  # the model gets the error, but only the programmer can act on it
+    return RuntimeError(_NEEDS_BLOCKED_LOOP)
 
 
 class AsyncTools:
@@ -120,7 +163,6 @@ def _shared_loop(blocked: tuple[AbstractEventLoop, ...]) -> AbstractEventLoop:
         loops = _shared.setdefault(os.getpid(), [])
         if all(loop in blocked for loop in loops):
             new = asyncio.new_event_loop()
-            new.set_task_factory(blocked_loop.make_task)
             threading.Thread(target=new.run_forever, name="sandbox-rlm-tools", daemon=True).start()
             loops.append(new)
         return next(loop for loop in loops if loop not in blocked)

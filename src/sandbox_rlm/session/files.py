@@ -1,26 +1,19 @@
 """A sandbox's files from its start to its end, and what the user and the model are told about them."""
 
-import contextlib
 import functools
 import itertools
 import logging
 import posixpath
 import re
-import types
-import typing
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
 
-from dspy import FinalOutput
-
-from .. import dspy_internals, field_types
 from ..connection import Connection
 from ..log import logger
 from ..protocol.messages import Done
 from ..transfer import files
 from ..transfer.outputs import Outputs
-from ..transfer.sources import IGNORED, LOCAL_TO_GIT, HostPath
+from ..transfer.sources import IGNORED, LOCAL_TO_GIT
 from .briefing import Briefing
 from .field_files import FieldFiles
 from .step import Step
@@ -47,8 +40,8 @@ class SessionFiles:
 
     def after_step(self, step: Step, done: Done) -> str | None:
         """Save the step's outputs. Gives the trouble with them, if any."""
-        is_final = done.outcome == "submitted" or dspy_internals.ends_call(step.caller, done.outcome == "value")
-        if step.caller:
+        is_final = step.ends_call(done.outcome)
+        if step.is_in_call:
             self.fields.hold_inputs()
         if is_final and step.is_read_by_model and done.outcome != "submitted":
             self.fields.note_files_named_in(None)  # RLM will now ask for the answer in words
@@ -57,6 +50,12 @@ class SessionFiles:
             self._has_said_not_kept = True
             self._briefing.add("In this sandbox, outputs/ is not passed on to the user. They get only what you SUBMIT.")
         return None if step.is_setup else trouble
+
+    def note_files_named_in(self, answer: object) -> None:
+        """So that the user is warned if one of them is about to be deleted."""
+        text = "\n".join(_texts_in(answer))[:_LONGEST_ANSWER_SEARCHED]
+        if _may_name_a_file(text):
+            self.fields.note_files_named_in(text)
 
     def warn_of_losses(self) -> None:
         self.outputs.warn_of_losses()
@@ -71,29 +70,6 @@ class SessionFiles:
             advice = f"To keep such files, {fix}, or give the signature a File output."
             logger.warning("The sandbox was deleted with %s in it. %s", files.some_of(lost), advice)
         self.outputs.forget()
-
-
-def with_paths_ready(step: Step, result: Any) -> Any:
-    """Prepare a step's result for DSPy's reading of `File` and `Directory` fields, and note the files that it names."""
-    if isinstance(result, FinalOutput) and step.is_read_by_model:
-        answer = "\n".join(_texts_in(result.output))[:_LONGEST_ANSWER_SEARCHED]
-        if _may_name_a_file(answer):
-            FieldFiles.current().note_files_named_in(answer)
-    if step.caller is None:
-        return result
-    if isinstance(result, FinalOutput):
-        # DSPy tries to repair a string as JSON, which makes [1] of "a[1].csv". It leaves other objects alone.
-        for name, annotation in dspy_internals.output_annotations(step.caller.locals).items():
-            text = dspy_internals.submitted_text(result.output.get(name))
-            if text and is_path(annotation):
-                result.output[name] = PurePosixPath(text)
-    elif step.fields is None and isinstance(result, str):
-        # Flex reads its result after it has shut the sandbox down, so the files have to be fetched now.
-        annotations = dspy_internals.output_annotations(step.caller.locals).values()
-        if any(is_path(part) for annotation in annotations for part in field_types.parts(annotation)):
-            with contextlib.suppress(Exception):  # Flex will meet the same error
-                dspy_internals.read_as_flex_will(step.caller, result)
-    return result
 
 
 def _texts_in(answer: object) -> Iterator[str]:
@@ -122,10 +98,3 @@ def tell_of_held_back(briefing: Briefing, held_back: dict[str, str]) -> None:
     if named := [f"{name!r} ({why})" for name, why in in_order]:
         rest = f" and {len(named) - _MOST_NAMES} more" if named[_MOST_NAMES:] else ""
         briefing.add(f"Left out of your files on purpose: {', '.join(named[:_MOST_NAMES])}{rest}.")
-
-
-def is_path(annotation: Any) -> bool:
-    """Whether a field of this type takes a `File` or `Directory`, and no string."""
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    choices = typing.get_args(annotation) if is_union else (annotation,)
-    return str not in choices and any(isinstance(each, type) and issubclass(each, HostPath) for each in choices)

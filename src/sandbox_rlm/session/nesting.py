@@ -14,6 +14,11 @@ NESTED_QUOTA_SECONDS = 30
 _parent: contextvars.ContextVar["SessionTree | None"] = contextvars.ContextVar("sandbox_rlm_parent", default=None)
 
 
+def is_nested() -> bool:
+    """Whether this context works for a tool call that may start sandboxes."""
+    return _parent.get() is not None
+
+
 class SessionTree:
     """One session's place in the tree of sessions under a top-level call."""
 

@@ -19,7 +19,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from .. import dspy_internals
 from ..connection import Connection
 from ..errors import StepFailed
 from ..lifecycle import Ended, SnapshotManager
@@ -31,7 +30,7 @@ from ..protocol.messages import NO_BODY, Done, Execute, encode
 from ..tracing import outcome_of
 from ..transfer.inputs import Inputs, Offer, are_trivial
 from ..transfer.packages import Packages
-from . import reports, signatures
+from . import reports
 from .briefing import Briefing
 from .dispatcher import INTERRUPTED, Dispatch, Dispatcher
 from .files import SessionFiles, tell_of_held_back
@@ -88,7 +87,7 @@ class Repl:
         self._dispatcher = Dispatcher(connection, self._tools, self._live_output)
         self._message_numbers = itertools.count(1)
         self._worker = 1  # the one that has been set up
-        self._described_tools: object = {}
+        self._described_tools: object = None  # those that the worker has stubs for
         # What a new worker needs.
         self._setups: list[Step] = []
         self._last_variables: dict[str, object] = {}
@@ -125,6 +124,9 @@ class Repl:
     def save_disk(self, snapshot: SnapshotManager) -> Contents:
         return save(self.connection, self._packages, self._files.held_back, snapshot)
 
+    def note_files_named_in(self, answer: object) -> None:
+        self._files.note_files_named_in(answer)
+
     def end_turn(self) -> None:
         """Let go of what belonged to one call of a conversation."""
         self._tools.close_nested_sandboxes()
@@ -157,7 +159,7 @@ class Repl:
             step.stop.is_made = False  # after an interrupt during the start, DSPy would go on without its set-up
             self._do_or_postpone(lambda: self._set_up(step, options), step.turn)
             return Result("printed", "", NO_BODY)
-        self._steps_run += 1
+        self._steps_run += not step.is_aside
         self._introduction += step.introduction
         for note in step.introduction:
             self._briefing.add(note)
@@ -181,8 +183,8 @@ class Repl:
 
     def _run(self, step: Step, options: Options) -> Result:
         self._files.fields.begin_step(step.turn)
-        if not step.is_setup:
-            self._inputs.keep_only(step.variables)
+        if not (step.is_setup or step.is_aside):
+            self._inputs.keep_only([step.variables, *(setup.variables for setup in self._setups)])
         with self.connection.tracer.span("step", is_setup=step.is_setup, code_chars=len(step.code)) as span:
             done, body, inputs, stop_reason, unsaved = self._send(step, options)
             if step.is_read_by_model:
@@ -221,16 +223,17 @@ class Repl:
         return self._finish(dispatch, inputs)
 
     def _make_dispatch(self, step: Step, inputs: Offer, options: Options) -> Dispatch:
-        number, (prelude, code) = next(self._message_numbers), dspy_internals.split_prelude(step.code)
-        are_described = step.tools == self._described_tools
+        number, are_described = next(self._message_numbers), step.tools is self._described_tools
+        is_counted = bool(step.code) and not (step.is_setup or step.is_aside)
         later_turn = f" of turn {step.turn}" if step.turn > 1 else ""
         message = Execute(
             step=number,
-            code=code,
-            filename=f"<setup {number}>" if step.is_setup or not code else f"<step {self._steps_run}{later_turn}>",
-            prelude=prelude,
+            code=step.code,
+            filename=f"<step {self._steps_run}{later_turn}>" if is_counted else f"<setup {number}>",
+            prelude=step.prelude,
+            is_setup=step.is_setup and bool(step.code),
             fields=step.fields,
-            tools=None if are_described else [signatures.describe(*tool) for tool in step.tools.items()],
+            tools=None if are_described else [tool.description for tool in step.tools.values()],
             inputs=inputs.versions,
             stream=options.on_output is not None,
             keeps_outputs=self._files.outputs.directory is not None,
@@ -313,16 +316,12 @@ class Repl:
         except WorkerDied as death:
             raise Ended(f"Set-up code ended the Python process {_ATTEMPTS} times ({death.how}).") from None
         if result.outcome not in ("printed", "value"):
-            if dspy_internals.is_own_import(step.code) and not (step.turn > 1 and reports.is_shortage(result.text)):
-                raise Ended(f"DSPy could not be imported in the sandbox.\n{result.text}\n")
             raise StepFailed(result.text, "")
         self._remember(step)
 
     def _run_setup_option(self, options: Options) -> None:
         """The user's own source. It has no tools, since a pool starts its sandboxes before any call."""
-        # The last line also keeps the value of a final expression from being sent.
-        code = f"{options.setup}\n{dspy_internals.finish_importing()}"
-        step = Step(code, {}, None, {}, lambda *_: None, dspy_internals.Caller(is_setup=True, locals={}))
+        step = Step(f"{options.setup}\npass", is_setup=True)  # `pass`, so that a last expression's value is not sent
         until = self.connection.start_deadline
         seconds = max(until - time.monotonic(), 0.01)
         too_slow = f"The setup code did not finish within start_timeout ({options.start_timeout:g} s). Raise that."
@@ -338,8 +337,7 @@ class Repl:
         self._remember(step)
 
     def _remember(self, setup: Step) -> None:
-        caller = dspy_internals.Caller(is_setup=True, locals={})  # the real one would keep the whole call alive
-        self._setups.append(dataclasses.replace(setup, caller=caller, stop=StopRequest(), is_repeated=True))
+        self._setups.append(dataclasses.replace(setup, stop=StopRequest(), is_repeated=True))
 
     def _despite_deaths(self, attempt: Callable[[], T], step: Step, options: Options) -> T:
         """For a step that can be repeated. Raises the last `WorkerDied` if every attempt meets one."""
@@ -392,7 +390,9 @@ class Repl:
                 for recovery in _RECOVERIES:
                     restore = Restore(death.last_checkpoint if recovery.variables else 0, recovery.imports)
                     given = variables if recovery.variables else {}
-                    restoring = Step("", given, step.fields, step.tools, step.invoke, turn=step.turn, restore=restore)
+                    restoring = Step(
+                        "", given, step.fields, step.tools, step.check_import, turn=step.turn, restore=restore
+                    )
                     try:
                         finished = self._set_worker_up(restoring, recovery.setup, _quiet(options))
                     except WorkerDied as again:

@@ -116,6 +116,9 @@ class Session:
             self._keep_alive_for_the_call(step, repl.connection)
             repl.prepare_call(step, packages, self.options)
 
+    def note_files_named_in(self, answer: object) -> None:
+        self._started_repl().note_files_named_in(answer)
+
     def end_turn(self) -> None:
         """In a conversation, with no step running. `sandbox_timeout` counts from here."""
         lease, self._turn_lease = self._turn_lease, None
@@ -158,7 +161,7 @@ class Session:
         if step.turn and not self._turn_lease:
             self._turn_lease = contextlib.ExitStack()
             self._turn_lease.enter_context(connection.kept_alive())
-        elif step.caller and not step.turn:
+        elif step.is_in_call and not step.turn:
             connection.keep_alive_until_the_end()
 
     def _handle(self, event: Event) -> None:

@@ -1,14 +1,19 @@
 """A step: what `execute` was asked to do, and what came of it."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..dspy_internals import Caller, Tool
-from ..errors import StepFailed as StepFailed
 
-Invoke = Callable[[str, list[Any], dict[str, Any]], Any]
+class Tool(NamedTuple):
+    """A function on the host that the guest may call."""
+
+    description: dict[str, Any]  # its name, doc, parameters and return type, for the guest's stub
+    run: Callable[[list[Any], dict[str, Any]], Any]
+    secrets: Callable[[BaseException | None], list[str]]  # those that this error of its might quote
+    starts_sandboxes: bool = False  # any that it starts are nested in this one
+    sandbox_keyword: str | None = None  # the argument that says which nested sandbox a call is for
 
 
 class StopRequest:
@@ -29,31 +34,36 @@ class Restore(NamedTuple):
 @dataclass(frozen=True)
 class Step:
     code: str
-    variables: Mapping[str, Any]
-    fields: list[str] | None
-    tools: Mapping[str, Tool]
-    invoke: Invoke
-    caller: Caller | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    fields: list[str] | None = None  # what SUBMIT takes. With them a step gives text, and without them a value.
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # the same object for as long as they do not change
+    check_import: Callable[[str], None] = lambda module: None  # it may refuse a module that the guest asks for
     stop: StopRequest = field(default_factory=StopRequest)
-    text_fields: Sequence[str] = ()
     turn: int = 0  # counts from 1 in a conversation
+    is_read_by_model: bool = False  # so notes for the model can be added to its text
+    # These are set for the steps of an RLM or Flex call.
+    is_in_call: bool = False
+    is_setup: bool = False  # it only prepares the REPL, so it can be run again
+    is_last: bool = False  # no step will follow, whether or not it submits
+    prelude: str = ""  # runs first, and is left out of line numbers
     introduction: tuple[str, ...] = ()  # notes for the model that hold for this turn only
-    is_repeated: bool = False  # set-up that is run again in a new worker
+    # These are set for the steps that a new worker is given.
+    is_repeated: bool = False
     restore: Restore | None = None
 
     @property
-    def is_setup(self) -> bool:
-        return self.caller is not None and self.caller.is_setup
-
-    @property
-    def is_read_by_model(self) -> bool:
-        """Without output fields the result is a value, for Flex or for a person."""
-        return self.fields is not None and not self.is_setup
+    def is_aside(self) -> bool:
+        """Whether it is the user's own step in the middle of an RLM call, which the model never hears of."""
+        return self.fields is not None and not (self.is_read_by_model or self.is_setup)
 
     @property
     def needs_all_inputs(self) -> bool:
         """A model cannot leave its inputs out to go and make room, so its steps run without those that do not fit."""
         return bool(self.code) and not (self.is_read_by_model or self.is_repeated)
+
+    def ends_call(self, outcome: str) -> bool:
+        """Flex takes its answer from the one step that gives a value."""
+        return outcome == "submitted" or self.is_last or (self.is_in_call and outcome == "value" and not self.is_setup)
 
 
 @dataclass(frozen=True)

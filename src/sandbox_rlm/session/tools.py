@@ -5,12 +5,11 @@ import contextvars
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from .. import dspy_internals, keys, values
+from .. import keys, values
 from ..connection import Connection
-from ..dspy_internals import Tool
 from ..lifecycle import Ended
 from ..protocol import errors
 from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
@@ -19,9 +18,9 @@ from ..protocol.messages import LEFT_FROM_EARLIER_TURN, Answer, Call, Need, enco
 from ..protocol.values import loads
 from ..transfer import uploads
 from ..transfer.packages import Packages
-from . import async_tools, signatures
+from . import async_tools
 from .nesting import NestedCalls, SessionTree
-from .step import Step
+from .step import Step, Tool
 
 # The worker holds calls back well before these, so only a forged flood reaches them.
 _MAX_UNANSWERED = 8 * MAX_CALLS_AT_ONCE
@@ -35,15 +34,6 @@ class ToolAborted(Ended):
     def __init__(self, error: BaseException) -> None:
         super().__init__(f"A host tool raised {type(error).__name__}.")
         self.error = error
-
-
-def run_tool(tool: Tool, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if args and (names := dspy_internals.declared_arguments(tool)) is not None:
-        if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
-            raise TypeError(f"The tool takes each of these arguments once, and no others: {', '.join(names)}.")
-        args, kwargs = [], dict(zip(names, args, strict=False)) | kwargs
-    # In a context of its own: if it uses another sandbox, a `File` in its result must still go to this one.
-    return contextvars.copy_context().run(async_tools.run, lambda: signatures.call(tool, args, kwargs))
 
 
 class _Calls:
@@ -63,16 +53,19 @@ class ToolServer:
         self._worker = 1
         self._calls = _Calls()
         self._nested_calls = NestedCalls()
-        self._parent_lock = threading.Lock()
 
     def serve_call(self, call: Call, body: bytes, step: Step, context: contextvars.Context) -> None:
-        self._serve(
-            call.id, len(body), f"{call.tool[:80]}(): the result", lambda: self._call(call, body, step), step, context
-        )
+        work, name = functools.partial(self._call, call, body, step), f"{call.tool[:80]}(): the result"
+        self._serve(call.id, len(body), name, work, step.tools.get(call.tool), context)
 
     def serve_need(self, need: Need, body: bytes, step: Step, context: contextvars.Context) -> None:
-        ship = functools.partial(self._packages.layers_for_import, need.module, body, self._connection.deadline())
-        self._serve(need.id, len(body), "the list of packages", ship, step, context)
+        until = self._connection.deadline()
+
+        def ship() -> Any:
+            step.check_import(need.module)
+            return self._packages.layers_for_import(need.module, body, until)
+
+        self._serve(need.id, len(body), "the list of packages", ship, None, context)
 
     def leave_calls_behind(self) -> None:
         """Only async tools can be stopped. The rest of a stopped step's run on, without taking later ones' slots."""
@@ -97,7 +90,7 @@ class ToolServer:
             self._tree.close_children()  # a call may have been about to start one
 
     def _serve(
-        self, id: int, size: int, name: str, work: Callable[[], Any], step: Step, context: contextvars.Context
+        self, id: int, size: int, name: str, work: Callable[[], Any], tool: Tool | None, context: contextvars.Context
     ) -> None:
         calls, worker = self._calls, self._worker
         if len(calls.unanswered) >= _MAX_UNANSWERED or sum(calls.unanswered) + size > _MAX_UNANSWERED_BYTES:
@@ -107,7 +100,7 @@ class ToolServer:
             calls.async_tools.adopt_from_this_context()
             try:
                 with calls.slots:
-                    failed, body, pieces = self._result_of(work, name, step.tools)
+                    failed, body, pieces = self._result_of(work, name, tool)
                 self._connection.call(send, Answer(id, failed, pieces), body)
             except Exception as error:
                 self._connection.fail(error)
@@ -128,39 +121,30 @@ class ToolServer:
 
     # These run on a tool's thread.
 
-    def _result_of(
-        self, work: Callable[[], Any], name: str, tools: Mapping[str, Tool]
-    ) -> tuple[bool, bytes, list[str]]:
+    def _result_of(self, work: Callable[[], Any], name: str, tool: Tool | None) -> tuple[bool, bytes, list[str]]:
         try:
             failed, body = False, values.dumps(work(), name)
         except (Ended, ProtocolError):
             raise
         except Exception as error:
-            failed, body = True, _encode_error(error, tools)
+            failed, body = True, _encode_error(error, tool)
         try:
             return failed, *uploads.wrap([body], self._connection)
         except OSError as error:
-            return True, _encode_error(OSError(error.errno, f"{name} could not be sent. {error.strerror}"), tools), []
+            return True, _encode_error(OSError(error.errno, f"{name} could not be sent. {error.strerror}"), tool), []
 
     def _call(self, call: Call, body: bytes, step: Step) -> Any:
         if call.turn != step.turn:
             raise RuntimeError(f"This call of {call.tool[:80]}() {LEFT_FROM_EARLIER_TURN}")
         if call.tool not in step.tools:
             raise NameError(f"There is no tool named {call.tool[:80]!r} in this step.")
-        if dspy_internals.may_start_sandboxes(call.tool):
+        tool, (args, kwargs) = step.tools[call.tool], _arguments(call, body)
+        if tool.starts_sandboxes:
             self._tree.adopt_from_this_context()
-        tool, arguments = step.tools[call.tool], _arguments(call, body)
-        with contextlib.ExitStack() as stack:
-            if dspy_internals.waits_on_nested_sandbox(call.tool):
-                stack.enter_context(self._nested_calls.serving(dspy_internals.nested_handle(arguments[1])))
-            if dspy_internals.calls_parent_sandbox(tool):
-                stack.enter_context(self._parent_lock)
+        keyword = tool.sandbox_keyword
+        with self._nested_calls.serving(kwargs.get(keyword)) if keyword else contextlib.nullcontext():
             self._connection.raise_if_ended()
-            result = step.invoke(call.tool, *arguments)
-        if dspy_internals.reports_errors_as_text(tool):
-            known = list(dspy_internals.model_keys(step.tools))
-            result = [keys.redact(text, known) if text.startswith("[ERROR]") else text for text in result]
-        return result
+            return tool.run(args, kwargs)
 
 
 def _arguments(call: Call, body: bytes) -> tuple[list[Any], dict[str, Any]]:
@@ -171,6 +155,6 @@ def _arguments(call: Call, body: bytes) -> tuple[list[Any], dict[str, Any]]:
     return arguments[:positional], dict(zip(call.keywords, arguments[positional:], strict=True))
 
 
-def _encode_error(error: Exception, tools: Mapping[str, Tool]) -> bytes:
-    known = list(dspy_internals.model_keys(tools, error))
+def _encode_error(error: Exception, tool: Tool | None) -> bytes:
+    known = tool.secrets(error) if tool else []
     return errors.dumps(error, redact=lambda text: keys.redact(text, known))

@@ -7,14 +7,13 @@ pieces on the guest's disk. The pieces stay there, so a worker can renew an inpu
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from .. import values
 from ..connection import Connection
 from ..errors import StepFailed
-from ..guest.dspy_internals import is_hidden_name
 from ..lifecycle import Ended
 from ..log import logger
 from ..protocol import batches, fingerprint
@@ -98,9 +97,9 @@ class Inputs:
             if reason == "gone":
                 self._drop(name)
 
-    def keep_only(self, variables: Mapping[str, Any]) -> None:
-        """Free the guest's disk of the rest, apart from what DSPy's set-up will need in a new worker."""
-        for name in [name for name in self._sent if name not in variables and not is_hidden_name(name)]:
+    def keep_only(self, wanted: Iterable[Mapping[str, Any]]) -> None:
+        """Free the guest's disk of all but the variables of these steps."""
+        for name in set(self._sent).difference(*wanted):
             self._drop(name)
 
     def forget_worker(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 import dspy
 from dspy.utils.callback import BaseCallback
 
-from .lifecycle import Ended
-from .session import Session, called_from
+from ..lifecycle import Ended
+from ..session import Session, called_from
 
 P = ParamSpec("P")
 T = TypeVar("T")

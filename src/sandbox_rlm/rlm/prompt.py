@@ -1,11 +1,16 @@
-"""What the model is told about its sandbox. Every prompt carries it, so it is short."""
+"""What the model is told about its sandbox.
+
+The standing instructions are in every prompt, so they are short. But DSPy stores them in the program, which may be
+saved, optimised, or run with another factory. So the output of a call's first step also has an introduction, which
+corrects whatever the prompt gets wrong, and says what is left of earlier turns.
+"""
 
 import ast
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .options import Options
-from .transfer import requirements
+from ..options import Options
+from ..transfer import requirements
 
 _OPENING = "Code runs in a persistent, sandboxed CPython"
 # People copy a class's instructions onto other configurations, so this part holds for all of them.
@@ -18,6 +23,14 @@ _ALWAYS = (
 LASTS_ONE_CALL = "Other variables and files last between steps, not between turns."
 LASTS_ALL_TURNS = "Other variables and files last between steps, and between the turns of this conversation."
 _MOST_NAMES = 20
+
+
+class Prompt(NamedTuple):
+    """What an RLM has shown its model."""
+
+    text: str  # its instructions
+    factory_instructions: str  # what the factory gave to be put in them
+    has_history: bool
 
 
 class _Fact(NamedTuple):
@@ -47,7 +60,17 @@ def for_conversation(instructions: str) -> str:
     return instructions.replace(LASTS_ONE_CALL, LASTS_ALL_TURNS)
 
 
-def corrections(prompt: str, instructions: str, options: Options) -> str:
+def introduction(prompt: Prompt, own_instructions: str, options: Options, turn: int) -> tuple[str, ...]:
+    """`turn` counts from 1 in a conversation, and is 0 outside one."""
+    notes = [_corrections(prompt.text, prompt.factory_instructions or own_instructions, options)]
+    if prompt.has_history and turn <= 1:
+        notes.append("This is a new sandbox. The variables, imports and files of earlier turns are gone.")
+    elif turn > 1 and not (prompt.has_history and LASTS_ALL_TURNS in prompt.text):
+        notes.append("The variables, imports and files of this conversation's earlier turns are still here.")
+    return tuple(notes)
+
+
+def _corrections(prompt: str, instructions: str, options: Options) -> str:
     """What `prompt` lacks or gets wrong about this sandbox, where it should have carried `instructions`.
 
     A loaded program has the prompt that it was saved with, an optimiser rewrites it, and a lambda has none to give.

@@ -1,0 +1,176 @@
+"""The RLM or Flex call that is using an interpreter, and what each of its steps is for.
+
+Theory of operation. DSPy gives an interpreter code, variables and tools, and never says who is calling or why. But we
+need the signature, to check the fields, and we need to tell DSPy's own set-up from the model's steps.
+
+DSPy always adds tools of its own, which shows that there is a call. The stack is then walked once, to find the
+`forward` that is running, and with it the signature. A nested RLM has no `forward` on the host, since that runs in the
+parent sandbox. Set-up is told by its content: it has a variable that begins with an underscore, as no field can.
+
+On DSPy 3.5 an RLM does this, in order:
+
+    execute(bootstrap, {"__dspy_spec": ...})    set-up: links a later `import dspy` to this call
+    execute("import dspy")                      set-up, only if a field has one of DSPy's own types
+    start()                                     `Call.prepare` then sends the other inputs
+    execute(code, {"_raw_<name>": ...})         set-up, for each input of such a type
+    execute(prelude + code, inputs)             each of the model's steps
+    shutdown()
+"""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import dspy
+
+from ..errors import StepFailed
+from ..lifecycle import Ended
+from ..options import Options
+from ..session import Session, Step, is_nested
+from . import compatibility, fields, prompt
+from .bridge import Bridge
+from .compatibility import Feature
+from .tools import Function, is_dspys
+
+_OWN_IMPORT = "import dspy"
+
+
+class Call:
+    """It belongs to the thread that DSPy calls the interpreter from."""
+
+    def __init__(self, tools: Mapping[str, Function], forward: FrameType | None) -> None:
+        self.bridge = Bridge.behind(tools)
+        self._dspys_tool = next((name, tool) for name, tool in tools.items() if is_dspys(tool))
+        self._forward = forward
+        self._module: Any = forward.f_locals["self"] if forward else None
+        self._is_rlm = isinstance(self._module, dspy.RLM)
+        self._is_nested = forward is None and is_nested()
+        self._last_step_was_setup = self._is_prepared = self._is_introduced = False
+        self._last_code = ""
+        if isinstance(self._module, dspy.RLM):
+            fields.check_inputs(self._inputs, self._module.signature)
+        elif not (forward or self._is_nested):
+            compatibility.warn_once(fields.UNKNOWN_SIGNATURE)
+
+    @staticmethod
+    def find(tools: Mapping[str, Function], known: "Call | None") -> "Call | None":
+        """The call that gave an interpreter these tools, or None if the user's own code is driving it."""
+        if known and (known._is_nested or tools.get(known._dspys_tool[0]) == known._dspys_tool[1]):
+            return known
+        return Call(tools, _running_forward()) if any(map(is_dspys, tools.values())) else None
+
+    def prepare(self, session: Session, step: Step) -> None:
+        """Once, just before an RLM first asks its model. `step` has the call's tools, and no code."""
+        if self._is_prepared or not self._is_rlm:
+            return
+        self._is_prepared = True
+        if session.options.output_dir is not None:
+            compatibility.require(Feature.LAST_STEP)
+        has_imported_dspy = self._last_step_was_setup and self._last_code == _OWN_IMPORT
+        inputs = fields.sent_at_every_step(self._inputs, may_have_dspys_types=has_imported_dspy)
+        step = dataclasses.replace(step, variables=inputs, is_setup=True, is_in_call=True)
+        session.prepare_call(step, fields.packages_for(self._module.signature))
+        if changes := fields.descriptions(self._inputs):
+            compatibility.require(Feature.PREVIEWS)
+            variables = self._locals["variables"]  # the list is this one call's own
+            variables[:] = [each.model_copy(update=changes.get(each.name, {})) for each in variables]
+
+    def annotate(self, step: Step, instructions: Callable[[], str], options: Options) -> Step:
+        """`step`, marked with what it is for. `instructions` gives the interpreter's own."""
+        prelude, code = _split_prelude(step.code)
+        is_setup = not prelude and self._is_setup(step)
+        self._last_step_was_setup, self._last_code = is_setup, code
+        # Until RLM's loop has begun, a step that is not set-up is the user's own, as from a subclass's `start`.
+        counts_iterations = self._is_rlm and compatibility.has(Feature.LAST_STEP)
+        iteration = self._locals.get("iteration") if counts_iterations else None
+        is_models = step.is_read_by_model and not is_setup and (iteration is not None or not counts_iterations)
+        is_first = is_models and not self._is_introduced
+        self._is_introduced |= is_models
+        return dataclasses.replace(
+            step,
+            code=code,
+            prelude=prelude,
+            is_setup=is_setup,
+            is_read_by_model=is_models,
+            is_in_call=True,
+            is_last=iteration is not None and iteration + 1 == self._module.max_iters,
+            introduction=prompt.introduction(self._prompt(), instructions(), options, step.turn) if is_first else (),
+        )
+
+    def raise_if_fatal(self, code: str, failure: StepFailed) -> None:
+        """If its own import fails recoverably, DSPy carries on without the types that the call needs."""
+        if self._last_step_was_setup and code == _OWN_IMPORT:
+            raise Ended(f"DSPy could not be imported in the sandbox.\n{failure}\n") from None
+
+    def answer(self, submitted: dict[str, Any], types: Mapping[str, Any]) -> dict[str, Any]:
+        """What RLM should get for a SUBMIT. `types` are the few that `output_fields` names."""
+        if self.bridge:
+            submitted = {name: self.bridge.opened(value) for name, value in submitted.items()}
+        if self._module is None and not self._is_nested:
+            fields.refuse_what_needs_a_signature(submitted)
+        return fields.fitted_answer(submitted, {**types, **self._output_types})
+
+    def value(self, result: Any) -> Any:
+        """What Flex should get for a last expression, which holds its outputs."""
+        return fields.fitted_flex_result(result, self._output_types, self.bridge) if self._module else result
+
+    @property
+    def _locals(self) -> Mapping[str, Any]:
+        return self._forward.f_locals if self._forward else {}
+
+    @property
+    def _inputs(self) -> Mapping[str, Any]:
+        assert self._forward
+        inputs: Mapping[str, Any] = self._locals[inspect.getargs(self._forward.f_code).varkw or ""]
+        return inputs
+
+    @property
+    def _output_types(self) -> dict[str, Any]:
+        outputs = self._module.signature.output_fields if self._module else {}
+        return {name: field.annotation for name, field in outputs.items()}
+
+    def _is_setup(self, step: Step) -> bool:
+        if step.code == _OWN_IMPORT and not step.variables:
+            return self._last_step_was_setup and not self._is_prepared
+        if step.fields is None:  # Flex passes its inputs under such a name too
+            return "__dspy_spec" in step.variables
+        return any(name.startswith("_") for name in step.variables)
+
+    def _prompt(self) -> prompt.Prompt:
+        if self._is_nested:  # it was built in the parent sandbox, from what the parent's factory says
+            text = self.bridge.nested_instructions() if self.bridge else ""
+            return prompt.Prompt(text, text, has_history=False)
+        if not (self._is_rlm and compatibility.has(Feature.PROMPT)):
+            return prompt.Prompt("", "", has_history=False)
+        known, build = self._locals, self._module._action_signature_for_current_factory
+        factory = known["interpreter_factory"]
+        arguments = [factory, known.get("sub_agent_rules", "")][: len(inspect.signature(build).parameters)]
+        has_history = bool(getattr(known.get("history"), "messages", None))
+        return prompt.Prompt(
+            build(*arguments).instructions, getattr(factory, "execution_instructions", ""), has_history
+        )
+
+
+def _running_forward() -> FrameType | None:
+    """The only walk of the stack. It goes by public names alone: the two classes and their `forward`."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        is_dspys_forward = frame.f_code.co_name in ("forward", "aforward") and _is_in_dspy(frame)
+        if is_dspys_forward and isinstance(frame.f_locals.get("self"), (dspy.RLM, dspy.Flex)):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _is_in_dspy(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("dspy.")
+
+
+def _split_prelude(code: str) -> tuple[str, str]:
+    """RLM 3.5 adds a line to the model's code. Run apart, it does not shift the model's line numbers."""
+    is_known = compatibility.HAS_BRIDGE and compatibility.has(Feature.LINE_NUMBERS)
+    prelude = sys.modules[compatibility.RLM]._REBIND if is_known else ""
+    return (prelude, code.replace(prelude, "", 1)) if prelude and prelude in code else ("", code)
