@@ -25,19 +25,24 @@ def keep_joblib_to_threads() -> None:
 
 
 def expect_full_disk(is_in_model_code: Callable[[], bool]) -> None:
-    """Before each step: have the supervisor's warnings raise `OSError` in it."""
-    is_warned = False
+    """Before each step: have the supervisor's warnings raise `OSError` in it, unless code has taken their signal."""
+    handler = signal.getsignal(_NO_ROOM)
+    if _room() is not None and (handler == signal.SIG_DFL or isinstance(handler, _WarningHandler)):
+        signal.signal(_NO_ROOM, _WarningHandler(is_in_model_code))
 
-    def on_warning(*_: object) -> None:
-        # One warning may be about writing that has ended, and must not stop the code that deletes the files.
-        nonlocal is_warned
-        if is_in_model_code():
-            is_warned = not is_warned
-            if not is_warned:
+
+class _WarningHandler:
+    """Raises at every second warning. One may be about writing that has ended, and must not stop code that deletes."""
+
+    def __init__(self, is_in_model_code: Callable[[], bool]) -> None:
+        self._is_in_model_code = is_in_model_code
+        self._warnings = 0
+
+    def __call__(self, *_: object) -> None:
+        if self._is_in_model_code():
+            self._warnings += 1
+            if self._warnings % 2 == 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    if _room() is not None:
-        signal.signal(_NO_ROOM, on_warning)
 
 
 def advice_on_full_disk() -> str:
