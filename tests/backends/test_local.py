@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import threading
 import time
 import venv
 from contextlib import asynccontextmanager, suppress
@@ -855,19 +854,11 @@ class TestDisk:
 
 
 class TestLifetime:
-    def test_a_slow_deletion_is_no_failure_and_goes_on(self, before_launch, scratch, tmp_path, monkeypatch, caplog):
-        os.mkfifo(gate := tmp_path / "gate")
-        before_launch(
-            "from sandbox_rlm.backends.local import scratch; remove = scratch.remove; "
-            f"scratch.remove = lambda path: (path == sys.argv[1] and open({str(gate)!r}).read(), remove(path))"
-        )
-        monkeypatch.setattr(sandbox, "_SECONDS_TO_WAIT_FOR_DELETION", 0.1)
+    def test_a_slow_deletion_is_no_failure(self, scratch, monkeypatch, caplog):
+        monkeypatch.setattr("sandbox_rlm.lifecycle.manager._CLOSE_SECONDS", 0)
         with SandboxInterpreter(backend="local") as box:
-            box("open('file', 'w').close()")
-        is_left = any(scratch.iterdir())
-        gate.write_text("")
-        eventually(lambda: "sandbox-rlm-delete" not in [thread.name for thread in threading.enumerate()])
-        assert is_left and not any(scratch.iterdir()) and not caplog.records
+            box("for n in range(100): open(str(n), 'w').close()")
+        assert not any(scratch.iterdir()) and not caplog.records
 
     def test_close_ends_every_process(self, kernel, scratch):
         async def main():

@@ -97,7 +97,8 @@ class SandboxManager:
     async def _close(self) -> bool:
         try:
             if self.sandbox:
-                with anyio.fail_after(_CLOSE_SECONDS):
+                # A local sandbox has no request that could hang, and takes as long as its files take to delete.
+                with anyio.fail_after(None if self.sandbox.is_local else _CLOSE_SECONDS):
                     await self.sandbox.close()
         except Exception as error:
             logger.debug("Could not delete %s at the first try: %r", self, error)

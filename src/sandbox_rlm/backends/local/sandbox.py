@@ -12,7 +12,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
@@ -25,7 +24,6 @@ from sandbox_rlm.cache_location import bytecode_directory, new_layer_directory
 _LAUNCHER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "launch.py")
 _READ_SIZE = 2**16
 _MOST_A_PIPE_HOLDS = 2**20
-_SECONDS_TO_WAIT_FOR_DELETION = 3  # Less than the lifecycle gives `close`.
 
 
 def explain(error: Exception) -> str:
@@ -125,22 +123,13 @@ class LocalSandbox:
         exited = asyncio.Event()
         self._loop.add_reader(self._supervisor_exit, exited.set)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_SECONDS_TO_WAIT_FOR_DELETION):
-                    await exited.wait()
+            await exited.wait()
         finally:
             self._loop.remove_reader(self._supervisor_exit)
             for descriptor in (self._stdin, self._stdout, self._stderr, self._control, self._supervisor_exit):
                 os.close(descriptor)
-        if exited.is_set():
-            self._clean_up_after_supervisor()
-        else:  # There are many files to delete. The supervisor will finish, even if the host exits.
-            with suppress(RuntimeError):  # The host is exiting.
-                threading.Thread(target=self._clean_up_after_supervisor, name="sandbox-rlm-delete", daemon=True).start()
-
-    def _clean_up_after_supervisor(self) -> None:
-        """The directories are still there only if something killed it, or the start failed."""
         self._supervisor.wait()
+        # These are still there only if something killed the supervisor, or the start failed.
         for directory in filter(None, (self.layer_directory, self._root)):
             with suppress(OSError):
                 scratch.remove(directory)
