@@ -47,13 +47,13 @@ def pytest_generate_tests(metafunc):
     elif "backend_name" in metafunc.fixturenames:
         hosted = metafunc.config.getoption("hosted")
         # The manual's example backend has to pass the behaviour suite as well.
-        extra = ["third-party"] if metafunc.module.__name__.startswith("tests.behaviour.") else []
+        extra = ["third-party"] if metafunc.module.__name__.startswith("tests.session.") else []
         metafunc.parametrize("backend_name", [hosted] if hosted else ["local"] if once else ["local", *CLOUDS, *extra])
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("hosted"):
-        items[:] = [item for item in items if item.module.__name__.startswith("tests.behaviour.")]
+        items[:] = [item for item in items if item.module.__name__.startswith("tests.session.")]
 
 
 def pytest_collection_finish():

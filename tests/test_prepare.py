@@ -16,7 +16,7 @@ from sandbox_rlm import SandboxInterpreter, cli
 from sandbox_rlm.backends import resolve
 from sandbox_rlm.backends.base import CanSnapshot
 from sandbox_rlm.lifecycle import our_snapshots
-from sandbox_rlm.transfer.packages import Packages
+from sandbox_rlm.packages import Packages
 from tests.standins.support import warnings_in
 from tests.support import PROJECT, Scripted, error_of, eventually, run_rlm, terminal
 
@@ -187,7 +187,7 @@ def test_a_prepared_container_keeps_its_confinement(engine, without_dspy):
 HOST = """
 import logging, sys
 from sandbox_rlm import SandboxInterpreter
-from sandbox_rlm.transfer.packages import Packages
+from sandbox_rlm.packages import Packages
 logging.basicConfig()
 logging.getLogger("sandbox_rlm").setLevel("INFO")
 Packages._layers_for_dspy = lambda *_: []

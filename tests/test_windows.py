@@ -22,7 +22,7 @@ def test_the_host_imports_no_module_that_windows_lacks():
     run_python("""
         import sys, anyio, dspy, platformdirs, subprocess, tarfile
         sys.modules |= dict.fromkeys(["fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"])
-        import sandbox_rlm.cli, sandbox_rlm.doctor
+        import sandbox_rlm.cli.doctor
         from sandbox_rlm.backends import DockerBackend, KubernetesBackend, LocalBackend
     """)
 

@@ -19,9 +19,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, NoReturn,
 from dspy import CodeInterpreterError
 
 from . import backends, keys
-from .conversation import Conversation
+from .factories import Conversation, Prepared
 from .options import OPTION_NAMES, OptionAttributes, Options, check_options, check_tools, unknown_option
-from .prepared import Prepared
 from .rlm.prompt import instructions_for
 from .rlm.tools import Function
 

@@ -1,4 +1,16 @@
-"""The failure that a session outlives. One that ends it is `lifecycle.Ended`."""
+"""The two ways to fail: `Ended`, after which the sandbox is deleted, and `StepFailed`, after which it goes on."""
+
+
+class Ended(Exception):
+    """The session is over. The message says why."""
+
+
+class Expired(Ended):
+    """The sandbox no longer exists."""
+
+
+class ConnectionLost(Ended):
+    """The sandbox may still exist, but it cannot be reached again."""
 
 
 class StepFailed(Exception):

@@ -14,14 +14,11 @@ from dspy.utils import callback
 
 from . import backends
 from .configurable import Arguments, Configurable, constructor_like
-from .conversation import Turn
-from .errors import StepFailed
-from .lifecycle import Ended
+from .errors import Ended, StepFailed
+from .factories import Turn
 from .options import OPTION_NAMES, check_tools
 from .protocol.limits import MAX_CODE
-from .protocol.lines import ProtocolError
-from .protocol.refusal import Unsendable
-from .protocol.values import loads
+from .protocol.stream import ProtocolError
 from .rlm import bridge, fields
 from .rlm import tools as tool_calls
 from .rlm.async_call import serving_the_caller
@@ -29,6 +26,8 @@ from .rlm.call import Call
 from .rlm.tools import Function
 from .session import Result, Session, Step, StopRequest, Tool, ToolAborted
 from .transfer.files import guest_path
+from .values.codec import loads
+from .values.refusal import Unsendable
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 with_callbacks = cast("Callable[[Method], Method]", callback.with_callbacks)

@@ -14,8 +14,8 @@ from pydantic import Field, PlainValidator
 from . import backends
 from .backends.base import Backend
 from .keys import NotSaved
+from .packages import requirements
 from .protocol.limits import MAX_CODE
-from .transfer import requirements
 from .transfer.files import Source, guest_path
 
 # Names from other libraries, whose spelling would lead to the wrong option or to none.

@@ -21,7 +21,7 @@ from dspy import CodeInterpreterError
 from sandbox_rlm import cli
 from sandbox_rlm.backends import KubernetesBackend
 from tests.engines import registry as test_registry
-from tests.faults import test_memory
+from tests.guest import test_memory
 from tests.standins.support import warnings_in
 from tests.support import error_of, eventually, run_python, terminal
 

@@ -24,7 +24,7 @@ from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.backends.base import Backend, BackendError, DiskFull, SandboxGone, Spec
 from sandbox_rlm.backends.local import LocalBackend, disk, environment, landlock, macos, policy, proof, sandbox
 from sandbox_rlm.backends.local.plan import Plan
-from sandbox_rlm.guest import writers
+from sandbox_rlm.guest.worker import writers
 from tests.backends import darwin
 from tests.backends.kernels import NO_NAMESPACES, patch_launcher
 from tests.support import error_of

@@ -9,7 +9,7 @@ import pytest
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
 def test_a_writer_is_found_without_leases(tmp_path, monkeypatch):
-    from sandbox_rlm.guest import writers
+    from sandbox_rlm.guest.worker import writers
 
     def refuse(*_):
         raise OSError(errno.EINVAL, "as under gVisor")

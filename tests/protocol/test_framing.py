@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox_rlm.protocol.clip import Clip
-from sandbox_rlm.protocol.lines import LineBuffer, ProtocolError
-from sandbox_rlm.protocol.messages import Answer, Call, Died, Done, Need, Output, Resume, decode, encode
-from sandbox_rlm.protocol.ready import Ready
-from sandbox_rlm.protocol.values import dumps
+from sandbox_rlm.protocol.messages import Answer, Call, Died, Done, Need, Output, Ready, Resume, decode, encode
+from sandbox_rlm.protocol.stream import LineBuffer, ProtocolError
+from sandbox_rlm.values.codec import dumps
 
 words = st.text()
 messages = st.one_of(

@@ -5,8 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from sandbox_rlm.protocol.lines import ProtocolError
-from sandbox_rlm.protocol.stream import Stream
+from sandbox_rlm.protocol.stream import ProtocolError, Stream
 
 END = st.sampled_from([0, 1])
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from sandbox_rlm import SandboxInterpreter
-from tests.behaviour.test_files import saved
+from tests.session.test_files import saved
 from tests.support import Scripted, error_of
 
 # How each is left unfinished, and what finishes it.

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 
-from ..log import logger
+from ..telemetry import logger
 from .base import Backend, BackendError, DiskFull, Listing, Receiver, Sandbox, SandboxGone, Spec, Throttled, TryAgain
 from .containers import DockerBackend, KubernetesBackend, PodmanBackend
 from .e2b import E2BBackend

@@ -17,10 +17,9 @@ from types import UnionType
 from typing import Any, Protocol, TypeVar
 
 from ..backends.base import BackendError, CanUpload, DiskFull, Sandbox, SandboxGone
-from ..lifecycle import Ended, LoopThread, Pending, SandboxManager, retrying, until_one_ends
-from ..protocol import errors, values
+from ..errors import Ended
+from ..lifecycle import LoopThread, Pending, SandboxManager, retrying, until_one_ends
 from ..protocol.limits import MAX_FIELDS
-from ..protocol.lines import ProtocolError
 from ..protocol.messages import (
     NO_BODY,
     Answer,
@@ -28,13 +27,15 @@ from ..protocol.messages import (
     Died,
     Discard,
     Message,
+    Ready,
     Request,
     Restart,
     Upload,
     decode,
     encode,
 )
-from ..protocol.ready import Ready
+from ..protocol.stream import ProtocolError
+from ..values import codec, errors
 from .transport import Transport, advice_on_silence
 
 T = TypeVar("T")
@@ -155,11 +156,11 @@ class Connection:
 
     def ask(self, operation: str, *args: Any, until: float) -> Any:
         """Have the worker do something. If it cannot, this raises `OSError`."""
-        reply = self._request(Request(next(self._request_ids), operation), values.dumps(args))
+        reply = self._request(Request(next(self._request_ids), operation), codec.dumps(args))
         result = self.wait(reply, until, "get an answer from the sandbox")
         if isinstance(result, OSError):
             raise result
-        return values.loads(result)
+        return codec.loads(result)
 
     def upload(self, name: str, data: bytes, until: float) -> Reply:
         """Put a piece in the guest's inbox. The reply is an `OSError` if there is no room."""

@@ -8,7 +8,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from ..backends.base import Sandbox
-from ..time_zone import host_zone
+from .time_zone import host_zone
 
 # Written for any Python, so that one that is too old can say so.
 _LOADER = """\
@@ -68,9 +68,9 @@ def source(as_bytecode: bool) -> bytes:
     Bytecode suits only the host's own Python, and saves a third of its start.
     """
     texts = {"__init__.py": ""}
-    for package in ("guest", "protocol"):
+    for package in ("guest", "guest/relay", "guest/worker", "protocol", "values"):
         for file in resources.files("sandbox_rlm").joinpath(package).iterdir():
-            if file.name.endswith(".py"):
+            if file.name.endswith(".py") and (package, file.name) != ("values", "host.py"):
                 texts[f"{package}/{file.name}"] = file.read_text(encoding="utf-8")
     modules = {path: _bytecode(text, path) if as_bytecode else _portable(text) for path, text in texts.items()}
     return base64.b64encode(zlib.compress(_portable(modules))) + b"\n"

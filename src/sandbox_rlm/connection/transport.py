@@ -15,15 +15,14 @@ from collections.abc import Callable
 import anyio
 
 from ..backends.base import Sandbox, TryAgain
-from ..lifecycle import ConnectionLost, Ended, SandboxManager, retrying, until_one_ends
+from ..errors import ConnectionLost, Ended
+from ..lifecycle import SandboxManager, retrying, until_one_ends
 from ..lifecycle.retry import GaveUp
-from ..log import logger
 from ..protocol.clip import Clip
 from ..protocol.limits import HEARTBEAT_SECONDS, MAX_LINE
-from ..protocol.lines import ProtocolError
-from ..protocol.ready import Ready
-from ..protocol.stream import Stream
-from ..tracing import Span
+from ..protocol.messages import Ready
+from ..protocol.stream import ProtocolError, Stream
+from ..telemetry import Span, logger
 from . import loader
 
 _MAX_BACKLOG = 2 * MAX_LINE

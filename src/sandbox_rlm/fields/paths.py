@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Self
 
 from pydantic_core import SchemaSerializer, core_schema
 
-from ..protocol.plain import Tagged
-from ..protocol.refusal import Unsendable
 from ..session.field_files import FieldFiles
 from ..transfer.sources import HostPath, select
+from ..values.plain import Tagged
+from ..values.refusal import Unsendable
 
 _MOST_NAMES = 20
 

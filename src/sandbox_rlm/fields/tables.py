@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import core_schema
 
-from .. import field_types
-from ..protocol import foreign, plain, values
+from ..values import codec, foreign, plain
+from . import annotations
 
 _MOST_COLUMNS = 60
 _ROWS = 5
@@ -93,7 +93,7 @@ def is_named_in(annotation: Any) -> bool:
     """Whether a field of this type is meant to hold a table."""
     return any(
         part is _DataFrame or getattr(part, "__module__", "").partition(".")[0] == "pandas"
-        for part in field_types.parts(annotation)
+        for part in annotations.parts(annotation)
     )
 
 
@@ -120,7 +120,7 @@ def _is_only_lists(annotation: Any) -> bool:
         kind = typing.get_origin(node) or node
         return isinstance(kind, type) and issubclass(kind, Collection) and not issubclass(kind, (str, bytes, Mapping))
 
-    return not is_named_in(annotation) and any(map(is_list, field_types.parts(annotation)))
+    return not is_named_in(annotation) and any(map(is_list, annotations.parts(annotation)))
 
 
 def _tables_in(value: Any) -> Iterator[Any]:
@@ -130,6 +130,6 @@ def _tables_in(value: Any) -> Iterator[Any]:
         if isinstance(node, (list, tuple)):
             pending += node
         elif type(node) is dict:  # after `import dspy`, a table is still in DSPy's wrapping
-            pending += [values.loads(node["json"])] if foreign.is_ours(node) else node.values()
-        elif type(node) not in values.CARRIED and plain.is_table(node):
+            pending += [codec.loads(node["json"])] if foreign.is_ours(node) else node.values()
+        elif type(node) not in codec.CARRIED and plain.is_table(node):
             yield node

@@ -25,10 +25,11 @@ def main(
             _load("guest.seccomp").shut_sockets()
         except (OSError, ImportError) as error:
             sys.exit(f"Cannot turn the network off ({error}). Use another template or backend, or set network=True.")
-    ready = _load("protocol.ready").Ready(os.urandom(8).hex(), directory, _load("guest.gauge").Gauge().known_limit)
+    memory = _load("guest.memory").Gauge().known_limit
+    ready = _load("protocol.messages").Ready(os.urandom(8).hex(), directory, memory).encode()
     if attempt is None:
-        _load("guest.relay").serve(directory, ready.encode())
-    _load("guest.bridge").attach(directory, attempt, ready.encode())
+        _load("guest.relay.relay").serve(directory, ready)
+    _load("guest.attach").attach(directory, attempt, ready)
 
 
 def _load(module: str) -> ModuleType:

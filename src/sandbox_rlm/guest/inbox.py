@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ..protocol import values
+from ..values import codec
 
 _MANY_OBJECTS = 20_000
 
@@ -19,7 +19,7 @@ class Inbox:
 
     def value(self, body: bytes, pieces: list[str]) -> Any:
         if not pieces:
-            return values.loads(body)
+            return codec.loads(body)
         data = bytearray()
         try:
             for piece in pieces:
@@ -29,7 +29,7 @@ class Inbox:
         text = data.decode()
         del data  # at most two copies at a time: a guest may have little memory
         with collector_paused():
-            return values.loads(text)
+            return codec.loads(text)
 
     def open(self, source: bytes | list[str]) -> IO[bytes]:
         """Bytes that came in a message, or pieces, as one file. The pieces stay."""

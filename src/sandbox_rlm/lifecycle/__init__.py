@@ -1,6 +1,5 @@
 """One sandbox's life on the host: its private loop, the retries that get it, its lease and its deletion."""
 
-from .errors import ConnectionLost, Ended, Expired
 from .loop import LoopThread, Pending, until_one_ends
 from .manager import OURS, SESSION_TAG, SandboxManager
 from .retry import retrying
@@ -9,9 +8,6 @@ from .snapshots import SnapshotManager, our_snapshots
 __all__ = [
     "OURS",
     "SESSION_TAG",
-    "ConnectionLost",
-    "Ended",
-    "Expired",
     "LoopThread",
     "Pending",
     "SandboxManager",

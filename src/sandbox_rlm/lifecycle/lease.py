@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 
 from ..backends.base import BackendError, CanRenew, SandboxGone
-from ..log import logger
-from .errors import Expired
+from ..errors import Expired
+from ..telemetry import logger
 
 
 class Lease:

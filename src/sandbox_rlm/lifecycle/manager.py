@@ -16,8 +16,7 @@ import uuid
 import anyio
 
 from ..backends.base import Backend, BackendError, CanList, CanRenew, Sandbox, Spec, Throttled, TryAgain
-from ..log import logger
-from ..tracing import Tracer, Value
+from ..telemetry import Tracer, Value, logger
 from .lease import Lease
 from .retry import retrying
 

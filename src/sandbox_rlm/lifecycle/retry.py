@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ..backends.base import BackendError, TryAgain
-from ..log import logger
+from ..telemetry import logger
 
 T = TypeVar("T")
 

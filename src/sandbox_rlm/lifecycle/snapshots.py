@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 import anyio
 
 from ..backends.base import BackendError, CanSnapshot, Listing, TryAgain
-from ..log import logger
+from ..telemetry import logger
 from .loop import LoopThread, Pending
 from .manager import OURS, SESSION_TAG
 from .retry import retrying

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import dspy
 from dspy.utils.callback import BaseCallback
 
-from ..lifecycle import Ended
+from ..errors import Ended
 from ..session import Session, called_from
 
 P = ParamSpec("P")

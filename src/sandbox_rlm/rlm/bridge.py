@@ -18,10 +18,10 @@ from typing import Any
 import dspy
 import pydantic
 
-from ..guest.dspy_internals import BRIDGE, TYPES, value_rules
-from ..protocol.refusal import Unsendable
-from ..protocol.values import READERS
-from ..values import simplify
+from ..guest.worker.dspy_internals import BRIDGE, TYPES, value_rules
+from ..values.codec import READERS
+from ..values.host import simplify
+from ..values.refusal import Unsendable
 from . import compatibility
 from .compatibility import Feature
 

@@ -26,8 +26,7 @@ from typing import Any
 
 import dspy
 
-from ..errors import StepFailed
-from ..lifecycle import Ended
+from ..errors import Ended, StepFailed
 from ..options import Options
 from ..session import Session, Step, is_nested
 from . import compatibility, fields, prompt

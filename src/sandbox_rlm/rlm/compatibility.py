@@ -17,8 +17,8 @@ from typing import Any
 
 import dspy
 
-from ..guest.dspy_internals import BRIDGE, PATCHED_NAMES, TYPES
-from ..log import logger
+from ..guest.worker.dspy_internals import BRIDGE, PATCHED_NAMES, TYPES
+from ..telemetry import logger
 
 WORKING_VERSION = "3.5.1"
 RLM = "dspy.predict.rlm"

@@ -19,11 +19,10 @@ from typing import Any
 import dspy
 import pydantic
 
-from .. import field_types, values
-from ..fields import paths, tables
-from ..protocol import named_tuples, plain
-from ..protocol.refusal import Unsendable
+from ..fields import annotations, paths, tables
 from ..transfer.sources import HostPath
+from ..values import host, named_tuples, plain
+from ..values.refusal import Unsendable
 from . import compatibility
 from .bridge import Bridge
 from .compatibility import Feature
@@ -42,7 +41,7 @@ def check_inputs(inputs: Mapping[str, Any], signature: Any) -> None:
         tables.require_pandas()
     for name, field in signature.input_fields.items():
         if name in inputs and (_names_a_path(field.annotation) or tables.is_named_in(field.annotation)):
-            _check_input(name, inputs[name], field_types.choices(field.annotation))
+            _check_input(name, inputs[name], annotations.choices(field.annotation))
 
 
 def _check_input(place: str, value: Any, wanted: list[Any]) -> None:
@@ -55,13 +54,13 @@ def _check_input(place: str, value: Any, wanted: list[Any]) -> None:
     elif isinstance(value, _CONTAINERS) or dataclasses.is_dataclass(value):
         items = value if isinstance(value, _CONTAINERS) else plain.fields(value, as_previewed=False)
         for key, item in items.items() if isinstance(items, dict) else enumerate(items):
-            _check_input(f"{place}[{key!r:.60}]", item, field_types.choices_inside(wanted, key))
+            _check_input(f"{place}[{key!r:.60}]", item, annotations.choices_inside(wanted, key))
 
 
 def _takes(annotation: Any, value: Any) -> bool:
     if typing.get_origin(annotation) is typing.Literal:
         return value in typing.get_args(annotation)
-    return field_types.class_of(annotation) in type(value).__mro__
+    return annotations.class_of(annotation) in type(value).__mro__
 
 
 def _refuse_stand_in(place: str, value: Any, wanted: list[Any]) -> None:
@@ -76,7 +75,7 @@ def _refuse_stand_in(place: str, value: Any, wanted: list[Any]) -> None:
 
 
 def _names_a_path(annotation: Any) -> bool:
-    return any(isinstance(part, type) and HostPath in part.__mro__ for part in field_types.parts(annotation))
+    return any(isinstance(part, type) and HostPath in part.__mro__ for part in annotations.parts(annotation))
 
 
 def packages_for(signature: Any) -> list[str]:
@@ -124,7 +123,7 @@ def _description(value: Any) -> dict[str, str]:
         return {}
     if isinstance(value, (pydantic.BaseModel, enum.Enum, *_CONTAINERS)) or dataclasses.is_dataclass(value):
         with contextlib.suppress(Unsendable):  # sending it will say so
-            return {"type_name": f"{type(values.simplify(value)).__name__} (a plain one, made from the host's {name})"}
+            return {"type_name": f"{type(host.simplify(value)).__name__} (a plain one, made from the host's {name})"}
     return {}
 
 
@@ -142,12 +141,12 @@ def fitted_answer(submitted: Mapping[str, Any], types: Mapping[str, Any]) -> dic
             # DSPy would repair a string as JSON, which makes [1] of "a[1].csv". It leaves other objects alone.
             answer[name] = PurePosixPath(value)
         else:
-            answer[name] = field_types.with_lists_where_asked(value, wanted)
+            answer[name] = annotations.with_lists_where_asked(value, wanted)
     return answer
 
 
 def refuse_what_needs_a_signature(submitted: Mapping[str, Any]) -> None:
-    if tables.is_in(submitted) or field_types.holds_array(submitted):
+    if tables.is_in(submitted) or annotations.holds_array(submitted):
         raise compatibility.Unsupported(UNKNOWN_SIGNATURE)
 
 
@@ -157,7 +156,7 @@ def fitted_flex_result(result: Any, types: Mapping[str, Any], bridge: Bridge | N
         outputs = json.loads(result)
         if bridge:
             outputs = {
-                name: field_types.with_lists_where_asked(value, types.get(name, Any))
+                name: annotations.with_lists_where_asked(value, types.get(name, Any))
                 for name, value in outputs["fields"].items()
             }
             result = json.dumps({"fields": outputs})
@@ -168,8 +167,8 @@ def fitted_flex_result(result: Any, types: Mapping[str, Any], bridge: Bridge | N
 
 
 def _takes_only_paths(annotation: Any) -> bool:
-    choices = field_types.choices(annotation)
-    return str not in choices and any(HostPath in field_types.class_of(choice).__mro__ for choice in choices)
+    choices = annotations.choices(annotation)
+    return str not in choices and any(HostPath in annotations.class_of(choice).__mro__ for choice in choices)
 
 
 def _text_before_repair(value: object) -> str | None:

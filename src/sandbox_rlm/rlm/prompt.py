@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..options import Options
-from ..transfer import requirements
+from ..packages import requirements
 
 _OPENING = "Code runs in a persistent, sandboxed CPython"
 # People copy a class's instructions onto other configurations, so this part holds for all of them.

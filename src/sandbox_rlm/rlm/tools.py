@@ -23,9 +23,11 @@ from typing import Any
 import dspy
 import pydantic_core
 
-from .. import field_types, keys, values
-from ..protocol.refusal import Unsendable
+from .. import keys
+from ..fields import annotations
 from ..session import Tool, async_tools
+from ..values import host
+from ..values.refusal import Unsendable
 from . import bridge
 
 Function = Callable[..., Any]
@@ -83,7 +85,7 @@ def call(name: str, function: Function, args: list[Any], kwargs: dict[str, Any])
     if has_signature:  # a sub-agent's, whose types DSPy looks for among those that are loaded
         bridge.load_types()
     if has_signature or name in _QUERIES:  # the arguments become a prompt
-        args, kwargs = field_types.with_lists_where_asked([args, kwargs], str)
+        args, kwargs = annotations.with_lists_where_asked([args, kwargs], str)
     return _run(function, args, kwargs)
 
 
@@ -101,7 +103,7 @@ def _run(tool: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def _call_by_name(tool: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Call `tool`, even if it shows positional parameters and takes keywords only, as DSPy's wrappers do."""
-    if field_types.holds_array([args, kwargs]):
+    if annotations.holds_array([args, kwargs]):
         args, kwargs = _with_lists_where_asked(tool, args, kwargs)
     function = _wrapped(tool)
     run = _PythonValuesTool(tool) if isinstance(tool, dspy.Tool) else tool
@@ -119,7 +121,7 @@ def _with_lists_where_asked(
     tool: Function, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     if _imported_tool(tool):  # an MCP server takes only JSON
-        return field_types.with_lists_where_asked(args, str), field_types.with_lists_where_asked(kwargs, str)
+        return annotations.with_lists_where_asked(args, str), annotations.with_lists_where_asked(kwargs, str)
     signature = _signature(tool)
     bound = signature.bind_partial(*args, **kwargs)
     for name, value in bound.arguments.items():
@@ -127,7 +129,7 @@ def _with_lists_where_asked(
         wanted = _resolved(parameter.annotation, tool)
         if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
             wanted = GenericAlias(Iterable, wanted)
-        bound.arguments[name] = field_types.with_lists_where_asked(value, wanted)
+        bound.arguments[name] = annotations.with_lists_where_asked(value, wanted)
     by_name = bound.arguments | bound.kwargs
     return list(bound.args[: len(args)]), {name: by_name[name] for name in kwargs}
 
@@ -169,7 +171,7 @@ class _PythonValuesTool:
         return getattr(self._tool, name)
 
     def _with_lists(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {name: field_types.with_lists_where_asked(value, self._type_of(name)) for name, value in kwargs.items()}
+        return {name: annotations.with_lists_where_asked(value, self._type_of(name)) for name, value in kwargs.items()}
 
     def _type_of(self, name: str) -> Any:
         """A tool may describe an argument by a JSON schema alone."""
@@ -280,7 +282,7 @@ def _default(parameter: Parameter) -> str | None:
     is_harmless_text = isinstance(default, str) and not keys.may_be_secret(parameter.name, default)
     with contextlib.suppress(Unsendable):
         if is_number or is_harmless_text or (isinstance(default, (tuple, list, dict)) and not default):
-            return values.dumps(default, parameter.name, _LONGEST_DEFAULT).decode()
+            return host.dumps(default, parameter.name, _LONGEST_DEFAULT).decode()
     return ""
 
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import anyio.from_thread
 
-from ..log import logger
+from ..telemetry import logger
 
 _REMEDY = (
     "In place of `await rlm.acall(...)` or `rlm(...)`, the program has to use `await sandbox_rlm.asyncify(rlm)(...)`."

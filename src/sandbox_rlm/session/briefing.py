@@ -1,12 +1,23 @@
-"""Notes for the model. Each is said once, at the end of the text of the next step that the model reads."""
+"""What the model is told of events in its sandbox: notes that wait for its next step, and the report of a restart."""
 
 import collections
 import contextlib
+import re
 from collections.abc import Iterable
+
+import pydantic
+
+from ..protocol.messages import Done
+from ..protocol.stream import ProtocolError
+from ..values.codec import loads
+from .step import WorkerDied
 
 
 class Briefing:
-    """Any thread may add to it, also during the step that is to carry the note."""
+    """Each note is said once, at the end of the next text that the model reads.
+
+    Any thread may add to it, also during the step that is to carry the note.
+    """
 
     def __init__(self) -> None:
         self._notes: collections.deque[str] = collections.deque()
@@ -29,3 +40,67 @@ class Briefing:
             return text
         lines = [text.removesuffix("\n")] if text else []
         return "\n".join([*lines, *(f"[Sandbox] {note}" for note in notes)])
+
+
+SETUP_LEFT_OUT = "The set-up code was not run in the new process, since that kept dying. What it defined is missing."
+WORKERS_KEEP_DYING = "New ones keep dying too, so something that earlier code left running may be killing them."
+
+_SUCCESSOR = "A new one has the same files, inputs and tools, but no threads, child processes, seeds or settings."
+_MOST_NAMES = 50
+
+
+class _Restored(pydantic.BaseModel):
+    as_of: int
+    lost: list[str]
+    reset: list[str]
+    detached: list[str]
+
+
+def is_shortage(error: str) -> bool:
+    return bool(re.search("Too many open files|No space left|disk is full|MemoryError", error))
+
+
+def on_postponed_setup(error: str) -> str:
+    return (
+        "This turn's set-up could not finish, so some inputs or packages are missing. Close or delete what earlier "
+        f"turns left, and it will be tried again before the next step. The error was: {error[-500:]}"
+    )
+
+
+def on_death(death: WorkerDied, is_before_turn: bool) -> str:
+    if is_before_turn:
+        cause = f"The Python process died before this turn ({death.how})."
+    elif death.was_running:
+        cause = f"The Python process died during this step ({death.how}). What the step assigned is lost."
+    else:
+        cause = f"The Python process died before this step ({death.how}), so none of this step's code ran."
+    return f"{death.stop_reason} {cause}" if death.stop_reason else cause
+
+
+def on_variables(restoring: Done, body: bytes, altered_inputs: list[str], last_finished: int) -> str:
+    """From the result of the step that restored them in a new worker."""
+    try:
+        restored = _Restored.model_validate(loads(body)) if restoring.outcome == "value" else None
+    except pydantic.ValidationError:
+        raise ProtocolError("a malformed list of variables") from None
+    if restored is None or not (restored.as_of or restored.as_of == last_finished):
+        return f"{_SUCCESSOR} All variables and imports were lost."
+    is_current = restored.as_of == last_finished
+    when = (
+        "as they were after the last finished step"
+        if is_current
+        else "but from before the last finished step: check them"
+    )
+    sentences = [_SUCCESSOR, f"Imports and plain variables are back, {when}."]
+    for opening, names in (
+        (
+            "Now copies, which no longer share data with the array, file or module that they came from",
+            restored.detached,
+        ),
+        ("Lost, so make them again", restored.lost),
+        ("Back at their first values", restored.reset + altered_inputs),
+    ):
+        if names:
+            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            sentences.append(f"{opening}: {', '.join(name[:80] for name in names[:_MOST_NAMES])}{more}.")
+    return " ".join(sentences)

@@ -12,12 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..connection import Connection
-from ..lifecycle import Ended, Pending
+from ..errors import Ended
+from ..lifecycle import Pending
 from ..protocol.limits import MAX_LINE, KiB
-from ..protocol.lines import ProtocolError
 from ..protocol.messages import Call, Died, Done, Execute, Interrupt, Message, Need, Output, Resume, encode
-from ..protocol.states.step import TICK_SECONDS, StepState
+from ..protocol.stream import ProtocolError
 from .live_output import LiveOutput
+from .states import TICK_SECONDS, StepState
 from .step import Step, WorkerDied
 from .tools import ToolServer
 

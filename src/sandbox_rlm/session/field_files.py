@@ -16,11 +16,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..connection import Connection
-from ..errors import StepFailed
-from ..lifecycle import Ended
+from ..errors import Ended, StepFailed
 from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES
-from ..protocol.lines import ProtocolError
 from ..protocol.listing import FOLDER, Listing
+from ..protocol.stream import ProtocolError
 from ..transfer import files, git_folders, mirror
 from ..transfer.outputs import Outputs
 from ..transfer.sources import HostPath, Item, joined, select

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..connection import Connection
-from ..log import logger
 from ..protocol.messages import Done
+from ..telemetry import logger
 from ..transfer import files
 from ..transfer.outputs import Outputs
 from ..transfer.sources import IGNORED, LOCAL_TO_GIT

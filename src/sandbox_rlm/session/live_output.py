@@ -5,9 +5,9 @@ import contextvars
 import threading
 from collections.abc import Callable
 
-from ..log import logger
 from ..protocol.clip import Clip
 from ..protocol.limits import MAX_PRINTED
+from ..telemetry import logger
 
 Callback = Callable[[str], object]
 

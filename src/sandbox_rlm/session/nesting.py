@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 
-from ..lifecycle import Ended
+from ..errors import Ended
 
 MAX_NESTED = 8
 NESTED_QUOTA_SECONDS = 30

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from .. import backends
 from ..connection import Connection
-from ..lifecycle import Ended, SnapshotManager
+from ..errors import Ended
+from ..lifecycle import SnapshotManager
 from ..options import Options
-from ..transfer.packages import Packages
+from ..packages import Packages
 
 if TYPE_CHECKING:
     from .session import Session

@@ -20,17 +20,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ..connection import Connection
-from ..errors import StepFailed
-from ..lifecycle import Ended, SnapshotManager
-from ..log import logger
+from ..errors import Ended, StepFailed
+from ..lifecycle import SnapshotManager
 from ..options import Options
-from ..protocol import libraries
+from ..packages import Packages
 from ..protocol.limits import MiB
 from ..protocol.messages import NO_BODY, Done, Execute, encode
-from ..tracing import outcome_of
+from ..telemetry import logger, outcome_of
 from ..transfer.inputs import Inputs, Offer, are_trivial
-from ..transfer.packages import Packages
-from . import reports
+from ..values import libraries
+from . import briefing
 from .briefing import Briefing
 from .dispatcher import INTERRUPTED, Dispatch, Dispatcher
 from .files import SessionFiles, tell_of_held_back
@@ -359,7 +358,7 @@ class Repl:
             if not self._is_setup_postponed:
                 setup()
         except StepFailed as failure:
-            if not reports.is_shortage(str(failure)):
+            if not briefing.is_shortage(str(failure)):
                 raise
             self._is_setup_postponed = True
 
@@ -371,7 +370,7 @@ class Repl:
                 setup()
             self._is_setup_postponed = False
         except StepFailed as failure:
-            self._briefing.add(reports.on_postponed_setup(str(failure)))
+            self._briefing.add(briefing.on_postponed_setup(str(failure)))
 
     # A restart.
 
@@ -381,7 +380,7 @@ class Repl:
         # Inputs that the worker never got as far as using may be what killed it.
         variables = {**self._last_variables, **(step.variables if death.was_running else {})}
         altered, worker = list(self._last_altered), self._worker
-        cause = reports.on_death(death, is_before_turn=step.is_setup or not step.code)
+        cause = briefing.on_death(death, is_before_turn=step.is_setup or not step.code)
         self._worker = death.next_worker
         try:
             with self.connection.tracer.span("restart"):
@@ -399,17 +398,17 @@ class Repl:
                         self._worker = again.next_worker
                     else:
                         worker = self._worker
-                        state = reports.on_variables(finished.done, finished.body, altered, death.last_checkpoint)
+                        state = briefing.on_variables(finished.done, finished.body, altered, death.last_checkpoint)
                         return f"{cause} {state} {self._files.outputs.doubts()}".rstrip()
         finally:
             self._worker = worker  # unless one is ready, the next step meets the death again, and tries anew
-        return f"{cause} {reports.WORKERS_KEEP_DYING}"
+        return f"{cause} {briefing.WORKERS_KEEP_DYING}"
 
     def _set_worker_up(self, restoring: Step, with_setup: bool, options: Options) -> _Finished:
         self._inputs.forget_worker()
         self._described_tools = None
         if self._setups and not with_setup:
-            self._briefing.add(reports.SETUP_LEFT_OUT)
+            self._briefing.add(briefing.SETUP_LEFT_OUT)
         for setup in self._setups if with_setup else ():
             done = self._send(setup, options).done
             if done.outcome not in ("printed", "value"):

@@ -10,16 +10,17 @@ import uuid
 from .. import backends
 from ..backends.base import Spec
 from ..connection import Connection
-from ..lifecycle import SESSION_TAG, Ended, Expired, SandboxManager, SnapshotManager
-from ..log import logger
+from ..connection.time_zone import host_zone
+from ..errors import Ended, Expired
+from ..lifecycle import SESSION_TAG, SandboxManager, SnapshotManager
 from ..options import Options
-from ..protocol.lines import ProtocolError
-from ..protocol.states.session import Event, SessionState
-from ..time_zone import host_zone
+from ..protocol.stream import ProtocolError
+from ..telemetry import logger
 from ..transfer import files, outputs
 from .nesting import SessionTree
 from .prepared_disk import Contents, PreparedDisk
 from .repl import Repl
+from .states import SessionEvent, SessionState
 from .step import Result, Step, StopRequest
 
 
@@ -164,7 +165,7 @@ class Session:
         elif step.is_in_call and not step.turn:
             connection.keep_alive_until_the_end()
 
-    def _handle(self, event: Event) -> None:
+    def _handle(self, event: SessionEvent) -> None:
         with self._lock:
             self._state.handle(event)
 

@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .. import keys, values
+from .. import keys
 from ..connection import Connection
-from ..lifecycle import Ended
-from ..protocol import errors
+from ..errors import Ended
+from ..packages import Packages
 from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
-from ..protocol.lines import ProtocolError
 from ..protocol.messages import LEFT_FROM_EARLIER_TURN, Answer, Call, Need, encode
-from ..protocol.values import loads
+from ..protocol.stream import ProtocolError
 from ..transfer import uploads
-from ..transfer.packages import Packages
+from ..values import errors, host
+from ..values.codec import loads
 from . import async_tools
 from .nesting import NestedCalls, SessionTree
 from .step import Step, Tool
@@ -123,7 +123,7 @@ class ToolServer:
 
     def _result_of(self, work: Callable[[], Any], name: str, tool: Tool | None) -> tuple[bool, bytes, list[str]]:
         try:
-            failed, body = False, values.dumps(work(), name)
+            failed, body = False, host.dumps(work(), name)
         except (Ended, ProtocolError):
             raise
         except Exception as error:

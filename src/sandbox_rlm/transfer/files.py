@@ -18,11 +18,11 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import IO
 
 from ..connection import Connection
-from ..lifecycle import Ended
-from ..log import logger
+from ..errors import Ended
 from ..protocol.limits import MAX_OUTPUT_BYTES, KiB, MiB
-from ..protocol.lines import ProtocolError
 from ..protocol.listing import FILE, FOLDER, LINK, Part
+from ..protocol.stream import ProtocolError
+from ..telemetry import logger
 from .sources import HostPath, Item, joined, select, with_clones
 from .uploads import PIECE, ChunkedUpload
 

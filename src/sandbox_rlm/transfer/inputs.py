@@ -7,21 +7,20 @@ pieces on the guest's disk. The pieces stay there, so a worker can renew an inpu
 
 import contextlib
 import itertools
+import random
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from .. import values
 from ..connection import Connection
-from ..errors import StepFailed
-from ..lifecycle import Ended
-from ..log import logger
-from ..protocol import batches, fingerprint
+from ..errors import Ended, StepFailed
 from ..protocol.limits import MAX_INPUTS, KiB, MiB
 from ..protocol.messages import NO_BODY, Done
-from ..protocol.refusal import TooLarge, Unsendable
-from ..protocol.values import Packer, dumps
-from . import sizes
+from ..telemetry import logger
+from ..values import batches, fingerprint, host, plain
+from ..values.codec import Packer, dumps
+from ..values.refusal import TooLarge, Unsendable
 from .uploads import ChunkedUpload
 
 _LARGEST_INLINE = 64 * KiB
@@ -86,7 +85,7 @@ class Inputs:
             if sent and sent.version not in self._known_to_worker:
                 sources[name] = sent.source
         if sources:
-            offer.body = values.dumps(sources, "the inputs")
+            offer.body = host.dumps(sources, "the inputs")
         self.forget_worker()  # until the step's result comes
         return offer
 
@@ -153,7 +152,7 @@ class Inputs:
 
     def _memory_needed(self, variables: Mapping[str, Any]) -> str:
         memory, sandbox = self._connection.memory, self._connection.sandbox
-        needs = {name: sizes.in_memory(value) for name, value in variables.items()}
+        needs = {name: in_memory(value) for name, value in variables.items()}
         has = f"it has {memory / MiB:,.0f} MiB in all, Python included" if memory else "it has less to spare"
         return (
             f"they need about {sum(needs.values()) / MiB:,.0f} MiB "
@@ -191,7 +190,7 @@ def are_trivial(variables: Mapping[str, Any]) -> bool:
 
 def _is_unchanged(value: Any, mark: object) -> bool:
     if isinstance(mark, fingerprint.Fingerprint):  # one that has grown has changed, so the walk stops there
-        return fingerprint.take(value, values.simplify, mark.length) == mark
+        return fingerprint.take(value, host.simplify, mark.length) == mark
     return type(value) is type(mark) and type(value) in (str, bytes) and value == mark
 
 
@@ -199,7 +198,7 @@ def _encode(name: str, value: Any) -> tuple[object, batches.Writer]:
     """The mark comes first, so that a change by another thread meanwhile shows at the next step."""
 
     def attempt() -> tuple[object, batches.Writer]:
-        return _mark(value), batches.Writer(value, MAX_INPUTS, values.simplify, values.write_json)
+        return _mark(value), batches.Writer(value, MAX_INPUTS, host.simplify, host.write_json)
 
     try:
         for _ in range(_ATTEMPTS - 1):
@@ -214,9 +213,55 @@ def _encode(name: str, value: Any) -> tuple[object, batches.Writer]:
 def _mark(value: Any) -> object:
     if type(value) in (str, bytes):
         return value  # it cannot change, and comparing an object with itself takes no time
-    if sizes.is_surely_past(MAX_INPUTS, value):
+    if is_surely_past(MAX_INPUTS, value):
         raise TooLarge(MAX_INPUTS)
-    if mark := fingerprint.take(value, values.simplify, _QUICK_PICKLE):
+    if mark := fingerprint.take(value, host.simplify, _QUICK_PICKLE):
         return mark
-    Packer(MAX_INPUTS, values.simplify, keeps_large_bytes=True).pack(value, 0)  # refuses what would take for ever
-    return fingerprint.take(value, values.simplify, _LONGEST_PICKLE)
+    Packer(MAX_INPUTS, host.simplify, keeps_large_bytes=True).pack(value, 0)  # refuses what would take for ever
+    return fingerprint.take(value, host.simplify, _LONGEST_PICKLE)
+
+
+# Estimates of how large a value is, from a sample of it.
+
+
+_SAMPLE = 1000
+_LONG_ENOUGH_TO_SAMPLE = 1_000_000
+
+
+def is_surely_past(limit: int, value: Any) -> bool:
+    """Whether a very long list is too large to send, which would take seconds to find out by writing it."""
+    if plain.is_a(value, "array", "array") or type(value) in (list, tuple):
+        if len(value) < _LONG_ENOUGH_TO_SAMPLE:
+            return False
+        try:
+            sizes = sorted(len(host.dumps(item, "", 2**16)) for item in random.Random(0).choices(value, k=_SAMPLE))
+        except Unsendable:
+            return False
+        # Without its largest tenth the sample errs on the low side, by six standard deviations or more.
+        return sum(sizes[: -_SAMPLE // 10]) / _SAMPLE * len(value) > limit
+    return (
+        type(value) is dict
+        and len(value) < _SAMPLE
+        and any(type(item) is not dict and is_surely_past(limit, item) for item in value.values())
+    )
+
+
+def in_memory(value: Any, sample: int = _SAMPLE) -> float:
+    """About how many bytes the guest needs for a value that can be sent."""
+    if plain.is_table(value):
+        usage = value.memory_usage(deep=True)
+        return float(usage.sum() if value.ndim == 2 else usage)
+    if plain.is_a(value, "numpy", "ndarray"):
+        return float(value.nbytes)
+    if plain.has_fields(value) and not plain.has_own_form(value):
+        value = host.simplify(value)
+    if value is None or type(value) is bool or (type(value) is int and -5 <= value <= 256):
+        return 0  # Python shares these
+    if type(value) is str and not value.isascii():
+        value += " "  # a new string, without the UTF-8 copy that Python may keep inside this one
+    size: float = sys.getsizeof(value)
+    if isinstance(value, (list, tuple, set, frozenset, dict)) and value:
+        items = value.values() if isinstance(value, dict) else value
+        chosen = list(itertools.islice(items, 0, None, max(len(value) // sample, 1)))
+        size += len(value) / len(chosen) * sum(in_memory(item, max(sample // len(chosen), 10)) for item in chosen)
+    return size

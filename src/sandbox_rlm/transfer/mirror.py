@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..connection import Connection
-from ..log import logger
 from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES, MiB
-from ..protocol.lines import ProtocolError
 from ..protocol.listing import FILE, FOLDER, LINK, UNFINISHED, UNUSABLE, WHOLE, Entry, Listing, is_inner_link
+from ..protocol.stream import ProtocolError
+from ..telemetry import logger
 from . import git_folders
 from .files import Span, read_spans, some_of
 from .sources import joined

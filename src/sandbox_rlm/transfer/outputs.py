@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from ..connection import Connection
-from ..log import logger
 from ..protocol.listing import FILE, FOLDER, UNUSABLE, Listing
+from ..telemetry import logger
 from .files import some_of
 from .mirror import Mirror, Problems, ask_for_listing, describe, unfinished_in
 from .sources import joined

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from ..connection import Connection
 from ..lifecycle import Pending
-from ..log import logger
 from ..protocol.limits import KiB, MiB
 from ..protocol.messages import NO_BODY
+from ..telemetry import logger
 
 PIECE = 4 * MiB
 _LARGEST_INLINE = 64 * KiB

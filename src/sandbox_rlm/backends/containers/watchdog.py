@@ -6,8 +6,8 @@ import functools
 import re
 from collections.abc import Sequence
 
-from ...log import logger
-from ...protocol.lines import LineBuffer
+from ...protocol.stream import LineBuffer
+from ...telemetry import logger
 from ..base import SandboxGone, TryAgain
 from . import scripts
 from .program import PATIENCE, Process, Program, ignore

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from sandbox_rlm.backends.local.policy import Grants, python
-from sandbox_rlm.cache_location import BYTECODE_VARIABLE
+from sandbox_rlm.cache import BYTECODE_VARIABLE
 
 _MB_PER_BLAS_THREAD = 512
 _MACOS = {

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from sandbox_rlm.backends.base import BackendError
 from sandbox_rlm.backends.local.proof import ALTERNATIVES
-from sandbox_rlm.cache_location import cache_directory, site_directories
+from sandbox_rlm.cache import cache_directory, site_directories
 
 # Nothing in /etc that can hold a credential, such as gitconfig, pip.conf, npmrc or Maven's settings.
 _SYSTEM = """

@@ -19,7 +19,7 @@ from sandbox_rlm.backends.base import BackendError, DiskFull, Receiver, SandboxG
 from sandbox_rlm.backends.local import disk, environment, policy, scratch
 from sandbox_rlm.backends.local.exits import watch_exit
 from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, STOP, Plan
-from sandbox_rlm.cache_location import bytecode_directory, new_layer_directory
+from sandbox_rlm.cache import bytecode_directory, new_layer_directory
 
 _LAUNCHER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "launch.py")
 _READ_SIZE = 2**16

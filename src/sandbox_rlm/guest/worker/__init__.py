@@ -1,0 +1,1 @@
+"""The process that runs the model's code. Start at worker.py."""

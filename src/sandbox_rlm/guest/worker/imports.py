@@ -1,0 +1,240 @@
+"""Gets packages from the host when they are first needed, and adjusts a few modules as they load."""
+
+import contextlib
+import os
+import re
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from ...protocol.messages import Need, Resume
+from ...values import codec, errors
+from ..inbox import Inbox
+from . import dspy_internals, local_limits, origin
+from .layers import Layers, active_layers, forget_modules
+from .link import Link
+from .stubs import Stubs
+
+_BYTECODE = os.environ.get("SANDBOX_RLM_BYTECODE")  # what the host has compiled for a local guest
+_MOST_UNCOMPILED = 3000
+
+
+class Importer:
+    """A finder. It goes first on `sys.meta_path` at start, which puts it just behind the hook that DSPy adds."""
+
+    def __init__(self, link: Link, inbox: Inbox, stubs: Stubs, adjustments: dict[str, Callable[[Any], None]]) -> None:
+        self._link = link
+        self._inbox = inbox
+        self._uncompiled: list[str] = []
+        if _BYTECODE:
+            use_shared_bytecode(_BYTECODE, self._uncompiled)
+        self._layers = Layers(inbox)
+        self._layers.restore()
+        local_limits.keep_joblib_to_threads()
+        self._install_lock = threading.Lock()
+        self._installing_thread: int | None = None
+        # Classes made with pydantic are handed to DSPy, so both must see the same one.
+        self._unasked = {"dspy": "dspy", "pydantic": "pydantic", "pydantic_core": "pydantic"}
+        self._dspy_spec: ModuleSpec | None = None
+        self._turn = 0
+        self._adjustments: dict[str, Callable[[Any], None]] = {
+            **adjustments,
+            **local_limits.adjustments(),
+            "multiprocessing": _start_by_fork,
+            "concurrent.futures.thread": origin.follow_pooled_work,
+            dspy_internals.PREDICT: dspy_internals.keep_sub_agents_to_their_turn,
+            dspy_internals.RLM: dspy_internals.refuse_files_for_nested_rlms,
+            dspy_internals.BRIDGE: lambda bridge: dspy_internals.keep_value_rules(bridge, stubs),
+        }
+        for name in self._adjustments.keys() & sys.modules.keys():
+            self._adjustments[name](sys.modules[name])
+        sys.meta_path.insert(0, self)
+
+    def enter_turn(self, turn: int) -> None:
+        """Each turn of a conversation brings a hook of DSPy's, and an earlier one must not fire."""
+        if turn != self._turn:
+            self._turn, self._dspy_spec = turn, None
+            dspy_internals.remove_import_hooks()
+
+    def between_steps(self) -> None:
+        self._layers.keep_on_path()
+
+    def take_uncompiled(self) -> list[str] | None:
+        """The modules that had no bytecode, since this was last asked."""
+        taken = self._uncompiled[:_MOST_UNCOMPILED]
+        del self._uncompiled[: len(taken)]
+        return taken or None
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name == "dspy":
+            # DSPy's hook fires once and patches the spec that it gets, even if the import then fails or never comes.
+            self._dspy_spec = self._dspy_spec or self._promise(name)
+            return self._dspy_spec
+        if name in self._unasked and target is None:
+            return self._promise(name)
+        if name in self._adjustments and (spec := self._find_elsewhere(name, path)):
+            _after_loading(spec, self._adjustments[name])
+            return spec
+        return None
+
+    def install(self, name: str | None, pieces: list[str], with_commands: Sequence[str] = ()) -> None:
+        """Add a layer of packages. Doing so again changes nothing."""
+        with self._install_lock:
+            try:
+                self._installing_thread = threading.get_ident()
+                self._layers.install(name, pieces, list(with_commands))
+            finally:
+                self._installing_thread = None
+
+    def require(self, *modules: str) -> None:
+        """During a step: make any of pandas, pyarrow and numpy importable, or raise `ImportError`."""
+        for module in modules:
+            if module not in sys.modules and not self._find_elsewhere(module, None):
+                self._ask_for(module)
+
+    def _promise(self, name: str) -> ModuleSpec:
+        """A spec that asks the host only when it is loaded. Many libraries look for a module and never import it."""
+        spec = self._find_elsewhere(name, None) or ModuleSpec(name, None, is_package=True)
+        loader: Any = _LateLoader(spec.loader, self._fetch)
+        spec.loader = loader
+        return spec
+
+    def _fetch(self, name: str) -> ModuleSpec:
+        # A .pth file may import it, in the middle of an install.
+        if (need := self._unasked.get(name)) and self._installing_thread != threading.get_ident():
+            self._ask_for(need)
+        if name == "dspy":
+            forget_modules({name})  # what an interrupted import left
+        if spec := self._find_elsewhere(name, None):
+            return spec
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+    def _ask_for(self, module: str) -> None:
+        if self._link.is_forked:
+            if PathFinder.find_spec(module):
+                return
+            raise ImportError(f"A child process cannot get {module} from the host. Import it before starting one.")
+        try:
+            answer, body = self._link.ask(lambda id: Need(id, module), codec.dumps(describe_guest()))
+            result = self._inbox.value(body, answer.pieces)
+            if not answer.failed:
+                for layer in result:
+                    self.install(*layer)
+            elif module == "dspy" or not PathFinder.find_spec(module):
+                raise errors.rebuild(**result)
+        finally:
+            self._link.send(Resume())
+        self._unasked = {name: need for name, need in self._unasked.items() if module not in ("dspy", need)}
+
+    def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+
+
+class _LateLoader:
+    """Learns where its module really is at the moment of loading, and from then on acts as the real loader."""
+
+    def __init__(self, loader: Any, fetch: Callable[[str], ModuleSpec]) -> None:
+        self._loader = loader
+        self._fetch = fetch
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        real = self._fetch(spec.name)
+        self._loader = real.loader
+        vars(spec).update(vars(real), loader=self)
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+
+def describe_guest() -> dict[str, Any]:
+    """What the host must know to choose packages for this machine."""
+    import platform
+
+    libc, libc_version = platform.libc_ver() if sys.platform == "linux" else ("", "")
+    return {
+        "python": ".".join(map(str, sys.version_info[:3])),
+        "system": sys.platform,
+        "machine": platform.machine(),
+        "glibc": libc_version if libc == "glibc" else "",
+        "macos": platform.mac_ver()[0] if sys.platform == "darwin" else "",
+        "distributions": _distributions(),
+        "layers": active_layers(),
+    }
+
+
+def _distributions() -> dict[str, tuple[str, list[str]]]:
+    """The version and requirements of each that can be imported."""
+    from importlib import metadata
+
+    found = {}
+    for distribution in reversed(list(metadata.distributions())):  # the first on the path wins
+        with contextlib.suppress(Exception):  # broken metadata
+            # An editable install points into the user's project, which a local guest cannot read.
+            if not re.search(r'"editable":\s*true', distribution.read_text("direct_url.json") or ""):
+                # `distribution.metadata` parses each README too, which takes several times as long.
+                text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+                head = text.partition("\n\n")[0]
+                name = re.sub(r"[-_.]+", "-", _fields("Name", head)[0]).lower()
+                found[name] = _fields("Version", head)[0], _fields("Requires-Dist", head)
+    return found
+
+
+def _fields(name: str, head: str) -> list[str]:
+    return re.findall(rf"\n{name}: *(.*)", f"\n{head}")
+
+
+def _after_loading(spec: Any, adjust: Callable[[ModuleType], None]) -> None:
+    load = spec.loader.exec_module
+
+    def load_and_adjust(module: ModuleType) -> None:
+        load(module)
+        adjust(module)
+
+    spec.loader.exec_module = load_and_adjust
+
+
+def _start_by_fork(multiprocessing: Any) -> None:
+    """Only a forked child has the functions that steps defined. Code can still choose another method."""
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")
+
+
+# Lets a local guest use bytecode that the host compiled, and notes the modules that had none.
+#
+# uv installs packages without bytecode, and a confined guest cannot write it beside them. Nor may it write any for
+# later guests, which would then run whatever it liked.
+
+
+def use_shared_bytecode(directory: str, uncompiled: list[str]) -> None:
+    """From now on, the path of each module that has to be compiled is added to `uncompiled`."""
+    loaders: Any = SourceFileLoader
+    read, write, load = loaders.get_data, loaders.set_data, loaders.get_code
+    ending = f".{sys.implementation.cache_tag}.pyc"
+
+    def get_data(loader: SourceFileLoader, path: str) -> Any:
+        if str(path).endswith(ending):
+            with contextlib.suppress(OSError):
+                data = read(loader, f"{directory}{loader.path}{ending}")
+                if zlib.crc32(memoryview(data)[:-4]).to_bytes(4, "big") == data[-4:]:
+                    return data  # Python goes on to check that it was made from the source as it is now
+        return read(loader, path)
+
+    def set_data(loader: SourceFileLoader, *args: Any, **kwargs: Any) -> None:
+        uncompiled.append(str(loader.path))
+        write(loader, *args, **kwargs)
+
+    def get_code(loader: SourceFileLoader, name: str) -> Any:
+        try:
+            return load(loader, name)
+        except (EOFError, ValueError, TypeError):  # Python trusts any bytecode whose header is right
+            return loader.source_to_code(read(loader, loader.path), loader.path)
+
+    loaders.get_data, loaders.set_data, loaders.get_code = get_data, set_data, get_code

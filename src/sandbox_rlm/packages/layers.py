@@ -1,0 +1,88 @@
+"""Gets a directory of packages to a guest: as an uploaded archive, or lent from the cache if the guest is local."""
+
+import contextlib
+import re
+import shutil
+import sys
+import tarfile
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..cache import cached, digest, lend
+from ..connection import Connection
+from ..transfer.uploads import PIECE, ChunkedUpload
+from .commands import Commands
+from .guest_python import GuestPython
+
+_COMPLETE = ".complete"  # the guest takes a layer that has this file to be whole
+
+
+class Recipe(NamedTuple):
+    key: object  # all that the content depends on
+    fill: Callable[[Path], None]
+
+
+class Layer(NamedTuple):
+    """The arguments of the guest's `install`."""
+
+    name: str | None
+    pieces: list[str]
+    with_commands: list[str]
+
+
+class Shipper:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._uploaded: dict[str, list[str]] = {}  # the guest keeps the pieces until the layer is whole
+        self.in_use = contextlib.ExitStack()  # the cache's entries that this sandbox depends on
+        weakref.finalize(self, self.in_use.close)
+
+    def ship(self, recipe: Recipe, guest: GuestPython, until: float) -> Layer:
+        if directory := getattr(self._connection.sandbox, "layer_directory", None):
+            key = [recipe.key, sys.implementation.cache_tag]
+            copy = lend("layer", key, lambda path: self._build_compiled(recipe, path, until), Path(directory))
+            return Layer(str(copy), [], [])
+        name = digest(recipe.key)
+        if name not in self._uploaded and name not in guest.layers:
+            upload: Any = ChunkedUpload(self._connection, "packages", until)
+            with cached("layer.tar.gz", recipe.key, lambda path: _pack(recipe, path)) as path, path.open("rb") as file:
+                shutil.copyfileobj(file, upload, PIECE)
+            self._uploaded[name] = upload.finish()
+        return Layer(name, self._uploaded.get(name, []), [])
+
+    def _build_compiled(self, recipe: Recipe, layer: Path, until: float) -> None:
+        layer.mkdir()
+        recipe.fill(layer)
+        (layer / _COMPLETE).touch()
+        # Bytecode only saves time, so it may take half of what is left, and need not succeed.
+        commands = Commands((time.monotonic() + until) / 2, self._connection.raise_if_ended)
+        with contextlib.suppress(TimeoutError):
+            commands.run(
+                [sys.executable, "-I", "-S", "-m", "compileall", "-qq", "-x", _tests_in(layer), str(layer)], {}
+            )
+
+
+def _tests_in(layer: Path) -> str:
+    """A pattern for the test suites that packages bring along, which are most of pandas."""
+    return f"^{re.escape(str(layer))}/.+/tests/"
+
+
+def _pack(recipe: Recipe, path: Path) -> None:
+    (layer := path.with_name("layer")).mkdir()
+    recipe.fill(layer)
+    with tarfile.open(path, "w:gz", compresslevel=4, dereference=True) as archive:
+        for entry in sorted(layer.iterdir()):
+            archive.add(entry, entry.name, filter=_portable)
+        archive.addfile(tarfile.TarInfo(_COMPLETE))
+
+
+def _portable(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    member.mtime = int(member.mtime)  # a fraction would cost an extra header for each file
+    if member.name.startswith("bin/"):
+        member.mode = 0o755  # a Windows host keeps no such mode
+    return member
