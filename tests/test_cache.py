@@ -171,7 +171,7 @@ def test_bytecode_is_kept_apart_for_each_set_of_installed_packages(root, tmp_pat
 def test_a_child_that_is_forked_during_a_build_does_not_wait_for_it(root):
     script = """
         import os, signal, threading
-        from sandbox_rlm.transfer import cache
+        from sandbox_rlm import cache
 
         def use(build):
             with cache.cached("file", "key", build) as path:

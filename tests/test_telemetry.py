@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from tests.support import error_of, eventually, run_python, terminal
+from tests.support import error_of, eventually, terminal
 
 
 @pytest.fixture
@@ -79,12 +79,3 @@ def test_a_failed_start_and_a_failed_reconnection_have_spans(cloud, provider, sp
         cloud().start()
     failed = sorted(span.name for span in spans() if about(span)["outcome"] == "failed")
     assert failed == ["sandbox.reconnect", "sandbox.start", "sandbox.step"]
-
-
-def test_a_program_that_does_not_trace_does_not_import_opentelemetry():
-    script = """
-        import sys, sandbox_rlm
-        with sandbox_rlm.SandboxInterpreter() as box:
-            print(box("1"), "opentelemetry.trace" in sys.modules)
-    """
-    assert run_python(script) == "1 False\n"

@@ -81,7 +81,7 @@ def test_a_healthy_backend_passes(doctor, backend, backend_name, standins, caplo
     assert all(name in progress and (name in not_applicable or checks[name]["seconds"] >= 0) for name in CHECKS)
     assert report["versions"]["dspy"] == dspy.__version__ and "sandbox-rlm" in report["versions"]
     assert ("does not show" in checks["lease renewal"]["detail"]) == (backend_name == "superserve")
-    notices_of_waits = ("Building packages", "Uploading", "Waiting")  # with a cold cache, or on a busy machine
+    notices_of_waits = ("The host is still", "Waiting")  # with a cold cache, or on a busy machine
     assert not [warning for warning in warnings_in(caplog) if not warning.startswith(notices_of_waits)]
     if provider := standins.get(backend_name):
         assert (provider.stats()["created"], provider.sandboxes()) == (1, [])

@@ -235,7 +235,8 @@ def test_a_copy_of_the_layers_works_elsewhere_without_the_host(remote, index, sh
         import os, sys, types
         sys.modules["ours"] = types.ModuleType("ours")
         sys.modules["ours"].__path__ = ["src/sandbox_rlm"]
-        from ours.guest import imports, inbox
+        from ours.guest import inbox
+        from ours.guest.worker import imports
         importer = imports.Importer(None, inbox.Inbox(sys.argv[1]), None, {})
         importer.install(imports.describe_guest()["layers"][-1], ["gone"], ["first"])
         import both, first

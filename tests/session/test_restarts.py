@@ -130,7 +130,7 @@ def test_frames_and_arrays_are_kept(interpreters):
         "array = frame.b.to_numpy(copy=True)"
     )
     assert "Lost" not in crash(box)
-    assert box("array[0] = 1; frame.a[0], frame.b.sum(), array") == ("x", 2.5, [1.0, 2.0])
+    assert box("array[0] = 1; frame.a[0], frame.b.sum(), array.tolist()") == ("x", 2.5, [1.0, 2.0])
 
 
 def test_an_import_that_kills_the_new_worker_costs_only_the_imports(interpreters):

@@ -164,7 +164,7 @@ def test_a_named_tuple_from_a_tool_outlives_a_crash(make):
 
 @pytest.mark.once
 def test_a_host_without_numpy_gets_lists_and_the_model_is_told(make, monkeypatch):
-    monkeypatch.setattr("sandbox_rlm.protocol.libraries.not_installed", lambda: ["numpy", "pandas", "pyarrow"])
+    monkeypatch.setattr("sandbox_rlm.values.libraries.not_installed", lambda: ["numpy", "pandas", "pyarrow"])
     repl = make({"total": lambda a, b: a + b}, output_fields=[{"name": "answer"}], packages=["numpy"])
     printed = repl("import numpy; a = numpy.array([1, 2]); total(a, a)")
     assert printed == "The host has no numpy, so this array or index reaches it as a list.\n[1, 2, 1, 2]"

@@ -109,9 +109,10 @@ def test_a_large_file_is_streamed_both_ways(provider, tmp_path):
 
 
 @pytest.mark.once
-def test_a_slow_upload_says_so_and_a_quick_one_does_not(cloud, provider, caplog):
+def test_a_slow_upload_says_so_and_a_quick_one_does_not(cloud, provider, caplog, monkeypatch):
     box = cloud()
     assert box("len(text)", {"text": "x" * 100_000}) == 100_000 and "Uploading" not in caplog.text
+    monkeypatch.setattr("sandbox_rlm.transfer.uploads._QUIET_SECONDS", 2)
     provider.fail("upload", "ok", delay=3)
     assert box("len(text)", {"text": "y" * 100_000}) == 100_000
     assert "Uploading data to the sandbox" in caplog.text

@@ -74,7 +74,7 @@ def for_session(functions: Mapping[str, Function], invoke: Invoke) -> dict[str, 
 
 def is_dspys(function: Function) -> bool:
     """Whether DSPy added it for a purpose of its own. A wrapper of the user's function takes that one's module."""
-    return inspect.isroutine(function) and str(function.__module__).startswith("dspy.")
+    return inspect.isroutine(function) and str(getattr(function, "__module__", "")).startswith("dspy.")
 
 
 # Calling.

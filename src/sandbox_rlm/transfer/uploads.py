@@ -15,7 +15,7 @@ from ..telemetry import logger
 PIECE = 4 * MiB
 _LARGEST_INLINE = 64 * KiB
 _UPLOADS_AT_ONCE = 3
-_QUIET_SECONDS = 2
+_QUIET_SECONDS = 30  # an upload that takes longer is worth a warning
 
 
 def wrap(chunks: Sequence[bytes], connection: Connection) -> tuple[bytes, list[str]]:
@@ -100,7 +100,7 @@ class ChunkedUpload:
         self._connection.finishes_by(self._uploads[0], min(self._speak_at, self._until))
         if time.monotonic() >= self._speak_at:
             logger.warning("Uploading %s to the sandbox: %.1f MiB so far", self._what, self._written / MiB)
-            self._speak_at = time.monotonic() + 5 * _QUIET_SECONDS
+            self._speak_at = time.monotonic() + _QUIET_SECONDS
         reply = self._connection.wait(self._uploads.popleft(), self._until, f"upload {self._what}")
         if isinstance(reply, OSError):
             self.discard()
