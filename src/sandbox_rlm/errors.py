@@ -1,5 +1,7 @@
 """The two ways to fail: `Ended`, after which the sandbox is deleted, and `StepFailed`, after which it goes on."""
 
+from collections.abc import Iterable
+
 
 class Ended(Exception):
     """The session is over. The message says why."""
@@ -18,3 +20,10 @@ class StepFailed(Exception):
 
     def __init__(self, printed: str, explanation: str) -> None:
         super().__init__("\n".join(filter(None, [printed.removesuffix("\n"), explanation])))
+
+
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    """For a message: "a, b and 3 more". A name may come from the guest, so each is cut short."""
+    names = list(names)
+    rest = f" and {len(names) - most:,} more" if names[most:] else ""
+    return ", ".join(name[:200] for name in names[:most]) + rest

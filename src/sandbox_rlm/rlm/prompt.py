@@ -9,6 +9,7 @@ import ast
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..errors import some_of
 from ..options import Options
 from ..packages import requirements
 
@@ -142,6 +143,5 @@ def _bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, str | None]]:
 
 
 def _listed(names: Iterable[str]) -> str | None:
-    names = list(names)
-    more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
-    return f"{', '.join(names[:_MOST_NAMES])}{more}." if names else None
+    listed = some_of(names, _MOST_NAMES)
+    return f"{listed}." if listed else None

@@ -19,7 +19,7 @@ from ..protocol.messages import Call, Died, Done, Execute, Interrupt, Message, N
 from ..protocol.stream import ProtocolError
 from .live_output import LiveOutput
 from .states import TICK_SECONDS, StepState
-from .step import Step, WorkerDied
+from .step import FIRST_WORKER, Step, WorkerDied
 from .tools import ToolServer
 
 _MAX_WAITING = 2 * MAX_LINE
@@ -48,7 +48,7 @@ class Dispatch:
 class Dispatcher:
     def __init__(self, connection: Connection, tools: ToolServer, live_output: LiveOutput) -> None:
         self._connection, self._tools, self._live_output = connection, tools, live_output
-        self._worker = 1
+        self._worker = FIRST_WORKER  # the one that is alive. Workers are counted here, and nowhere else.
         self._has_sent_code = False  # from then on any death may be the model's doing, and none ends the session
         self._last_death: Died | None = None
         self._last_begun = self._last_checkpoint = 0
@@ -107,7 +107,7 @@ class Dispatcher:
             case Done() if message.step == dispatch.message.step:
                 state.handle("done")
                 if message.interrupted:
-                    self._tools.leave_calls_behind()
+                    self._tools.leave_calls_behind(self._worker)
                 if message.checkpoint:
                     self._last_checkpoint = message.step
                 self._finish((message, body))
@@ -130,7 +130,7 @@ class Dispatcher:
         self._worker += 1
         self._last_death = died
         self._waiting, self._waiting_size = [], 0
-        self._tools.forget_worker()
+        self._tools.leave_calls_behind(self._worker)
         if self._current:
             self._report(died)
 

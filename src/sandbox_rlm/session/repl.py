@@ -36,7 +36,7 @@ from .files import SessionFiles, tell_of_held_back
 from .live_output import LiveOutput
 from .nesting import SessionTree
 from .prepared_disk import Contents, save
-from .step import Restore, Result, Step, StopRequest, WorkerDied
+from .step import FIRST_WORKER, Restore, Result, Step, StopRequest, WorkerDied
 from .tools import ToolServer
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ class Repl:
         self._live_output = LiveOutput()
         self._dispatcher = Dispatcher(connection, self._tools, self._live_output)
         self._message_numbers = itertools.count(1)
-        self._worker = 1  # the one that has been set up
+        self._worker = FIRST_WORKER  # the one that has been set up
         self._described_tools: object = None  # those that the worker has stubs for
         # What a new worker needs.
         self._setups: list[Step] = []

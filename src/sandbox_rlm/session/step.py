@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+FIRST_WORKER = 1
+
 
 class Tool(NamedTuple):
     """A function on the host that the guest may call."""

@@ -20,7 +20,7 @@ from ..values import errors, host
 from ..values.codec import loads
 from . import async_tools
 from .nesting import NestedCalls, SessionTree
-from .step import Step, Tool
+from .step import FIRST_WORKER, Step, Tool
 
 # The worker holds calls back well before these, so only a forged flood reaches them.
 _MAX_UNANSWERED = 8 * MAX_CALLS_AT_ONCE
@@ -39,7 +39,8 @@ class ToolAborted(Ended):
 class _Calls:
     """The calls of one worker, since the last time that a step of its was stopped."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: int) -> None:
+        self.worker = worker
         self.slots = threading.Semaphore(MAX_CALLS_AT_ONCE)
         self.unanswered: list[int] = []  # their sizes
         self.async_tools = async_tools.AsyncTools()
@@ -50,8 +51,7 @@ class ToolServer:
 
     def __init__(self, connection: Connection, packages: Packages, tree: SessionTree) -> None:
         self._connection, self._packages, self._tree = connection, packages, tree
-        self._worker = 1
-        self._calls = _Calls()
+        self._calls = _Calls(FIRST_WORKER)
         self._nested_calls = NestedCalls()
 
     def serve_call(self, call: Call, body: bytes, step: Step, context: contextvars.Context) -> None:
@@ -67,20 +67,18 @@ class ToolServer:
 
         self._serve(need.id, len(body), "the list of packages", ship, None, context)
 
-    def leave_calls_behind(self) -> None:
-        """Only async tools can be stopped. The rest of a stopped step's run on, without taking later ones' slots."""
-        left, self._calls = self._calls, _Calls()
+    def leave_calls_behind(self, worker: int) -> None:
+        """After a stopped step or a death. Only async tools can be stopped: the rest run on, in slots of their own.
+
+        `worker` is the one that calls from now on. A new one numbers its calls afresh, so it gets no older answer.
+        """
+        left, self._calls = self._calls, _Calls(worker)
         left.async_tools.cancel()
 
     def close(self) -> None:
         """Like `close_nested_sandboxes`, this is for any thread but the loop's."""
         self._calls.async_tools.cancel()
         self.close_nested_sandboxes()
-
-    def forget_worker(self) -> None:
-        """The next worker numbers its calls afresh, and must not get this one's answers."""
-        self._worker += 1
-        self.leave_calls_behind()
 
     def close_nested_sandboxes(self) -> None:
         """This blocks, so it is for any thread but the loop's."""
@@ -92,7 +90,7 @@ class ToolServer:
     def _serve(
         self, id: int, size: int, name: str, work: Callable[[], Any], tool: Tool | None, context: contextvars.Context
     ) -> None:
-        calls, worker = self._calls, self._worker
+        calls = self._calls
         if len(calls.unanswered) >= _MAX_UNANSWERED or sum(calls.unanswered) + size > _MAX_UNANSWERED_BYTES:
             raise ProtocolError("a flood of calls")
 
@@ -110,7 +108,7 @@ class ToolServer:
 
         def send(answer: Answer, body: bytes) -> None:
             calls.unanswered.remove(size)
-            if worker == self._worker:
+            if calls.worker == self._calls.worker:
                 self._connection.send(encode(answer, body))
             else:
                 self._connection.discard(answer.pieces)
