@@ -160,6 +160,18 @@ def _hides_environments(profile):
     return bool(denial) and not by_sysctl and not any(opening in rest for opening in openings)
 
 
+def _readable(profile, parameters):
+    """Landlock has no denials, so this grants what lies beside each. Unlike on macOS, its folder cannot be listed."""
+    denied = [parameters[name] for name in re.findall(r'\(deny file-read\* .*\(param "(\w+)"\)', profile)]
+    pending, readable = list(parameters.values()), []
+    for path in pending:
+        if any(each.startswith(f"{path}/") for each in denied):
+            pending += [entry.path for entry in os.scandir(path) if not entry.is_symlink()]
+        elif path not in denied:
+            readable.append(path)
+    return readable
+
+
 def _sandbox_exec(arguments):
     source, flag, profile, *rest = arguments
     parameters = {}
@@ -176,7 +188,7 @@ def _sandbox_exec(arguments):
 
     resource.setrlimit(_MARK, (_mark_of(os.fsencode(parameters["PLAN"])),) * 2)
     seccomp.forgo_new_privileges()
-    landlock.restrict(landlock.version(), list(parameters.values()), [parameters["WRITABLE"]])
+    landlock.restrict(landlock.version(), _readable(profile, parameters), [parameters["WRITABLE"]])
     seccomp.install(syscalls.basic("network-outbound" in profile))
     code = rest.index("-c") + 1
     rest[code] = _SYSCTL.format(error=errno.EPERM if _hides_environments(profile) else 0) + rest[code]

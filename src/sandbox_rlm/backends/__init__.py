@@ -5,7 +5,20 @@ import os
 from collections.abc import Callable
 
 from ..telemetry import logger
-from .base import Backend, BackendError, DiskFull, Listing, Receiver, Sandbox, SandboxGone, Spec, Throttled, TryAgain
+from .base import (
+    Backend,
+    BackendError,
+    DiskFull,
+    Listing,
+    Mount,
+    Receiver,
+    Sandbox,
+    SandboxGone,
+    Spec,
+    Throttled,
+    TryAgain,
+    VolumeClaim,
+)
 from .containers import DockerBackend, KubernetesBackend, PodmanBackend
 from .e2b import E2BBackend
 from .local import LocalBackend
@@ -20,6 +33,7 @@ __all__ = [
     "KubernetesBackend",
     "Listing",
     "LocalBackend",
+    "Mount",
     "PodmanBackend",
     "Receiver",
     "Sandbox",
@@ -28,6 +42,7 @@ __all__ = [
     "SuperserveBackend",
     "Throttled",
     "TryAgain",
+    "VolumeClaim",
 ]
 
 BY_NAME: dict[str, Callable[[], Backend]] = {

@@ -3,9 +3,11 @@
 `Backend` and `Sandbox` are required. The other protocols are abilities that a backend has if it has their methods.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from types import MappingProxyType
 from typing import Protocol, runtime_checkable
 
 Receiver = Callable[[bytes], None]
@@ -32,6 +34,34 @@ class DiskFull(BackendError):
 
 
 @dataclass(frozen=True)
+class VolumeClaim:
+    """A value for `mounts` on Kubernetes: a PersistentVolumeClaim in the sandbox's namespace, or a path inside one."""
+
+    name: str
+    sub_path: str = ""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and isinstance(self.sub_path, str)):
+            raise TypeError("A VolumeClaim's name and sub_path must be strings.")
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", self.name):
+            raise ValueError(f"{self.name!r} is not a claim's name. `kubectl get pvc` lists them.")
+        if self.sub_path.startswith("/") or ".." in self.sub_path.split("/"):
+            raise ValueError(f"sub_path must be a path inside the volume, such as 'data/2024', not {self.sub_path!r}.")
+
+
+@dataclass(frozen=True)
+class Mount:
+    """Something for the guest to read in place. A backend may ignore it, and the guest then gets a copy."""
+
+    name: str
+    """Its key in the `mounts` option."""
+    source: str | VolumeClaim
+    """A string is the real path of a directory or a file on the host."""
+    hidden: tuple[str, ...] = ()
+    """Paths below `source` whose contents the guest must not get. None is a link, or lies in another."""
+
+
+@dataclass(frozen=True)
 class Spec:
     """The sandbox to make."""
 
@@ -45,6 +75,7 @@ class Spec:
     """The same for attempts that may share one sandbox."""
     snapshot: str | None = None
     """What `CanSnapshot.take_snapshot` gave. The sandbox starts as a private copy of that, in place of the template."""
+    mounts: tuple[Mount, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,8 +101,12 @@ class Sandbox(Protocol):
     """The provider cannot turn the network off, so the guest has to."""
     can_reattach: bool = False
     """A process that detaches itself outlives its connection, and `run` may be called again to reach it."""
+    has_own_disk: bool = False
+    """No other sandbox sees its temporary directory, so the library's files there need no random name."""
     memory_advice: str = "Use a sandbox with more memory."
     """One sentence that tells the user how to get more."""
+    mounted: Mapping[str, str] = MappingProxyType({})
+    """By name, the absolute path at which the guest can read, and cannot write, each mount that was not ignored."""
 
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
         """Start Python with `arguments`, an open stdin and no time limit. Output may be cut anywhere.

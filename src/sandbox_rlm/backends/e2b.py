@@ -133,6 +133,7 @@ class E2BBackend(CloudBackend):
 
 class _E2BSandbox(Sandbox):
     can_reattach = True
+    has_own_disk = True
     why_sockets_open = "Sockets open on E2B. Its firewall stops their traffic, and this check sends none."
     memory_advice = (
         "For more memory, pass the template= of one built with a larger memory_mb, "

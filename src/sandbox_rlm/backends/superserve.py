@@ -153,6 +153,7 @@ def _resolvers_needed(allowed: Sequence[str]) -> list[str]:
 
 class _SuperserveSandbox(Sandbox):
     can_reattach = True
+    has_own_disk = True
     memory_advice = "For more memory, pass the template= of one built with a larger memory_mib."
 
     def __init__(

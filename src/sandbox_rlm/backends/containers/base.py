@@ -52,6 +52,7 @@ class ContainerBackend:
 
 class ContainerSandbox(Sandbox):
     can_reattach = True
+    has_own_disk = True
 
     def __init__(self, backend: ContainerBackend, program: Program, name: str, spec: Spec) -> None:
         self.id = name

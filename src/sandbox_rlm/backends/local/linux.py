@@ -47,9 +47,10 @@ class Confinement:
         self._plan, self._outsiders, self._isolated = plan, outsiders, isolated
         self._writable = scratch.guest_directory(plan.root)
         self._proxy = None if isolated else MetadataProxy(plan.root)
+        self._readable = [*plan.readable, *(path for _, path, _, _ in plan.mounts)]
         if not isolated:
             adopt_orphans()  # The proxy reads its callers' memory, which many kernels let only an ancestor do.
-            landlock.pin([self._writable, *plan.readable])
+            landlock.pin([self._writable, *self._readable])
 
     def attend(self) -> None:
         if self._proxy:
@@ -77,9 +78,9 @@ class Confinement:
     def _grants(self) -> tuple[list[str], list[str]]:
         """The readable paths and the writable ones."""
         if not self._isolated:
-            return self._plan.readable, [self._writable]
+            return self._readable, [self._writable]
         # Once the host's /proc is covered, the new root holds nothing that the guest may not read.
-        readable = ["/"] if namespaces.mount_proc() else self._plan.readable
+        readable = ["/"] if namespaces.mount_proc() else self._readable
         return readable, [self._writable, *scratch.TEMPORARY, *namespaces.OWN_DEVICES]
 
     def _rules(self, landlock_version: int) -> list[seccomp.Rule]:

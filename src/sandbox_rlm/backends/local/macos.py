@@ -105,6 +105,13 @@ def profile_arguments(plan: Plan) -> list[str]:
     readable = {f"READABLE_{index}": path for index, path in enumerate(plan.readable)}
     parameters = {"PLAN": f"{plan.root}/plan", "WRITABLE": scratch.guest_directory(plan.root), **readable}
     grants = "".join(f'(allow file-read* file-map-executable (subpath (param "{name}")))\n' for name in readable)
+    # The last rule that matches wins, so a mount inside another comes after it.
+    for index, (_, _, source, hidden) in enumerate(sorted(plan.mounts, key=lambda mount: mount[2])):
+        parameters[f"MOUNT_{index}"] = source
+        grants += f'(allow file-read* file-map-executable (subpath (param "MOUNT_{index}")))\n'
+        for number, name in enumerate(hidden):
+            parameters[f"HIDDEN_{index}_{number}"] = f"{source}/{name}"
+            grants += f'(deny file-read* file-map-executable (subpath (param "HIDDEN_{index}_{number}")))\n'
     arguments = ["-p", _PROFILE + grants + (_NETWORK if plan.network else "")]
     for name, path in parameters.items():
         arguments += ["-D", f"{name}={path}"]

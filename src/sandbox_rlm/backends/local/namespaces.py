@@ -1,7 +1,7 @@
 """The optional layer on Linux: the guest's own root directory, process ids and network, where the kernel grants them.
 
 Programs forgive a missing file but not an unreadable one, so the new root holds only what the guest may use. Each
-thing keeps the path it has on the host.
+thing keeps the path it has on the host. What a mount must hide is covered with an empty file or directory.
 """
 
 import os
@@ -68,6 +68,11 @@ def _fill(new_root: str, plan: Plan) -> None:
         # What is there already came with a directory above it.
         if os.access(path, os.F_OK) and not os.access(new_root + path, os.F_OK):
             _bind(path, new_root + path)
+    for _, path, source, hidden in plan.mounts:
+        _bind(source, new_root + path)
+        for name in hidden:
+            _cover(f"{new_root}{path}/{name}", blanks=f"{new_root}{plan.root}/blanks")
+        _change_mounts(new_root + path, _AT_RECURSIVE, add=_READ_ONLY | _NO_SETUID | _NO_DEVICES)
     _change_mounts(new_root + plan.root, 0, add=_READ_ONLY)
     for path, target in (plan.links | _DEVICE_LINKS).items():
         if not os.path.lexists(new_root + path):
@@ -87,6 +92,15 @@ def _bind(source: str, target: str) -> None:
     else:
         os.mknod(target)
     call("mount", os.fsencode(source), os.fsencode(target), None, _BIND | _RECURSIVE)
+
+
+def _cover(path: str, blanks: str) -> None:
+    if not os.path.exists(blanks):
+        os.makedirs(f"{blanks}/directory")
+        os.mknod(f"{blanks}/file")
+    if os.path.lexists(path):  # It may have been deleted since the host looked.
+        blank = f"{blanks}/directory" if os.path.isdir(path) else f"{blanks}/file"
+        call("mount", os.fsencode(blank), os.fsencode(path), None, _BIND)
 
 
 def _bind_writable(source: str, target: str) -> None:

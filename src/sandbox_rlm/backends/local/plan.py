@@ -7,6 +7,9 @@ START, STOP = b"+", b"-"
 # To the host, once: one of these, or the guest's return code in decimal.
 OVER_MEMORY, DISK_FULL = b"memory", b"disk"
 
+# A mount's name, the path at which the guest finds it, its real path on the host, and what to hide below that.
+PlannedMount = tuple[str, str, str, tuple[str, ...]]
+
 
 class Plan:
     """What to run and what it may reach. It travels in a file, since other users can read a command line."""
@@ -22,6 +25,7 @@ class Plan:
         memory: int,
         scratch: int,
         layers: str,
+        mounts: tuple[PlannedMount, ...] = (),
     ) -> None:
         self.root = root
         self.command = command
@@ -32,6 +36,7 @@ class Plan:
         self.memory = memory
         self.scratch = scratch
         self.layers = layers
+        self.mounts = mounts
 
     def save(self) -> None:
         with open(f"{self.root}/plan", "xb") as file:

@@ -145,6 +145,14 @@ class Grants:
                     yield from self._without(entry.path, hidden)
 
 
+def check_mount(name: str, source: str, root: str) -> None:
+    if _contains(source, root):
+        raise BackendError(
+            f"mounts[{name!r}] holds the temporary directory, and so the files of every local sandbox. "
+            "Mount a directory inside it, or point TMPDIR elsewhere."
+        )
+
+
 def _system_paths(network: bool) -> list[str]:
     paths = f"{_SYSTEM} {_MACOS if sys.platform == 'darwin' else _LINUX} {_NAME_RESOLUTION if network else ''}".split()
     paths += [f"{home}/{name}" for home in _HOMEBREW_HOMES for name in _HOMEBREW.split()]

@@ -68,6 +68,16 @@ def _check_granted(path: str, what: str) -> None:
         raise OSError(f"a process without special privileges cannot read {path}; move {what} or open it up") from error
 
 
+def _check_hidden(mount: str, path: str, hidden: tuple[str, ...]) -> None:
+    """For macOS, where a rule of the profile is all that hides a part of a mount."""
+    for name in hidden:
+        try:
+            os.open(f"{path}/{name}", os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            continue
+        raise OSError(f"a confined process could still read {name!r} in mounts[{mount!r}]")
+
+
 def _connects(family: int, address: str | tuple[str, int]) -> bool:
     """Only being forbidden counts as a no; any other failure proves nothing, and is raised."""
     try:
@@ -82,6 +92,8 @@ if __name__ == "__main__":
         with open(f"{sys.argv[1]}/plan", "rb") as file:
             plan = marshal.loads(file.read())
         os.chdir(plan["root"])
+        for mount, path, _, hidden in plan["mounts"]:
+            _check_hidden(mount, path, hidden)
         prove_then_exec(plan["root"], int(sys.argv[2]), plan["network"], plan["command"], plan["env"])
     except (OSError, ValueError) as error:
         print(refusal(error), file=sys.stderr)

@@ -12,13 +12,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from sandbox_rlm.backends.base import BackendError, DiskFull, Receiver, SandboxGone, Spec
 from sandbox_rlm.backends.local import disk, environment, policy, scratch
 from sandbox_rlm.backends.local.exits import watch_exit
-from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, STOP, Plan
+from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, STOP, Plan, PlannedMount
 from sandbox_rlm.cache import bytecode_directory, new_layer_directory
 
 _LAUNCHER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "launch.py")
@@ -44,6 +44,7 @@ class LocalSandbox:
     is_nearby = True
     must_shut_sockets = False
     can_reattach = False
+    has_own_disk = False
     if sys.platform == "darwin":
         why_sockets_open = "Sockets open on macOS. It refuses to connect them, which every start checks."
 
@@ -51,6 +52,7 @@ class LocalSandbox:
         self._spec = spec
         self._memory_mb, self._scratch_mb = memory_mb, scratch_mb
         self.layer_directory: str | None = None  # The guest can read what the host puts here, at any time.
+        self.mounted: Mapping[str, str] = {}
         self.memory_advice = f"The sandbox has {memory_mb} MiB; backend=LocalBackend(memory_mb=...) gives it more."
         self._loop = asyncio.get_running_loop()
         self._owner = os.getpid()
@@ -143,7 +145,15 @@ class LocalSandbox:
         grants = policy.Grants(network, cached=filter(None, (layers, bytecode)))
         env = environment.guest_environment(directory, self._memory_mb, grants, self._spec.env, bytecode)
         caps = self._memory_mb << 20, self._scratch_mb << 20
-        Plan(self._root, command, env, grants.readable, grants.links, network, *caps, layers).save()
+        mounts = tuple(self._link_mounts())
+        self.mounted = {name: path for name, path, _, _ in mounts}
+        Plan(self._root, command, env, grants.readable, grants.links, network, *caps, layers, mounts).save()
+
+    def _link_mounts(self) -> Iterator[PlannedMount]:
+        for number, mount in enumerate(self._spec.mounts):
+            if isinstance(mount.source, str):
+                policy.check_mount(mount.name, mount.source, self._root)
+                yield mount.name, scratch.link_mount(self._root, number, mount.source), mount.source, mount.hidden
 
     def _start_supervisor(self) -> None:
         """Start it before there is anything to run, so that the directory never lacks someone to remove it."""

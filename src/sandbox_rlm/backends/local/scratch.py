@@ -3,6 +3,9 @@
 The guest writes under `<root>/guest`, and with namespaces in the directories that it sees as /tmp and /var/tmp. The
 plan and the decoys lie beside those, out of its reach. The layers that the cache has lent it are in another directory,
 which it can only read.
+
+Each mount is a link under `<root>/mounts`, so measuring or deleting the directory never enters one. In a guest's own
+root, the mount itself is bound at that path.
 """
 
 import os
@@ -21,6 +24,13 @@ def guest_directory(root: str) -> str:
 def mount_point(root: str) -> str:
     """Where the guest's own root directory is put together."""
     return f"{root}/new-root"
+
+
+def link_mount(root: str, number: int, source: str) -> str:
+    """Gives the path at which the guest finds `source`. It keeps its name, since programs go by a file's suffix."""
+    os.makedirs(directory := f"{root}/mounts/{number}")
+    os.symlink(source, path := f"{directory}/{os.path.basename(source)}")
+    return path
 
 
 def private_directory(root: str, seen_as: str) -> str:

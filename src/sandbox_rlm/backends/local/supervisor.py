@@ -74,9 +74,22 @@ def _run(plan: Plan, endings: list[int]) -> bytes:
     decoys = Decoys()
     system.adopt_orphans()
     report = _attempt(plan, decoys.port, endings, isolated=True)
-    if report == _NO_NAMESPACES:
-        report = _attempt(plan, decoys.port, endings, isolated=False)
-    return report
+    if report != _NO_NAMESPACES:
+        return report
+    for name, _, _, hidden in plan.mounts:
+        if hidden:  # A grant of Landlock's can have no exceptions.
+            print(_cannot_hide(name, hidden), file=sys.stderr, flush=True)
+            return b"%d" % REFUSED
+    return _attempt(plan, decoys.port, endings, isolated=False)
+
+
+def _cannot_hide(mount: str, hidden: tuple[str, ...]) -> str:
+    more = f" and {len(hidden) - 3} more" if hidden[3:] else ""
+    return (
+        f"mounts[{mount!r}] holds {', '.join(map(repr, hidden[:3]))}{more}, which the guest must not get, and without "
+        "user namespaces this machine cannot hide a part of a mount. Move that out, mount a directory without it, "
+        'show it with Directory(path, include=[...]), send a copy with files=, or use backend="docker".'
+    )
 
 
 def _attempt(plan: Plan, port: int, endings: list[int], isolated: bool) -> bytes:
