@@ -3,7 +3,7 @@
 import json
 import re
 from _pickle import PickleBuffer  # the `pickle` module would add a few milliseconds to every start
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -25,7 +25,6 @@ _LONGEST_PLAIN_INT = 63  # bits
 _PACKABLE = CARRIED | {Tagged, PickleBuffer}  # a tagged form lends its memory as a buffer, which arrives as a bytearray
 BINARY = frozenset({bytes, bytearray, PickleBuffer})
 LARGE_PART = 4096
-_RUN, _RUN_DEPTH = 256, 6
 
 _has_surrogate = re.compile("[\ud800-\udfff]").search
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
@@ -162,8 +161,7 @@ class Packer:
         if size > self._limit:
             raise TooLarge(self._limit)
         copy = None
-        is_long = kind is list and len(items) >= _RUN and depth + _RUN_DEPTH <= MAX_DEPTH
-        for index, item in chain.from_iterable(self._runs_to_walk(items)) if is_long else enumerate(items):
+        for index, item in enumerate(items):
             item_kind = type(item)
             if item_kind is str and item.isascii() and (length := len(item)) <= LARGE_PART:
                 size += length
@@ -178,44 +176,6 @@ class Packer:
         if kind is not tuple:
             check_keys(value, self._simplify)
         return {TAG: kind.__name__, "of": copy or list(items)}
-
-    def _runs_to_walk(self, items: list[Any]) -> Iterator[Iterable[tuple[int, Any]]]:
-        for start in range(0, len(items), _RUN):
-            run = items[start : start + _RUN]
-            if (size := _size_if_small_json(run)) is None:
-                yield enumerate(run, start)
-            else:
-                self._size += size
-                if self._size > self._limit:
-                    raise TooLarge(self._limit)
-
-
-def _size_if_small_json(level: list[Any]) -> int | None:
-    """Typical records need no tags. Looking at a whole level of them at once shows that faster than a walk."""
-    size = 0
-    for _ in range(_RUN_DEPTH):
-        kinds = set(map(type, level))
-        if not kinds <= _LITERALS | {str, int, list, dict}:
-            return None
-        texts, ints, lists, dicts = (_only(kind, level) if kind in kinds else [] for kind in (str, int, list, dict))
-        count = sum(map(len, lists)) + sum(map(len, dicts))
-        if count > 64 * _RUN or max(map(len, texts), default=0) > LARGE_PART:
-            return None
-        keys = set(chain.from_iterable(dicts))
-        if TAG in keys or not all(type(key) is str and len(key) <= 64 for key in keys):
-            return None
-        text = "".join([*texts, *keys])
-        if not _is_text(text) or max(map(int.bit_length, ints), default=0) > _LONGEST_PLAIN_INT:
-            return None
-        size += len(text) + 2 * count
-        level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
-        if not level:
-            return size
-    return None
-
-
-def _only(kind: type, items: list[Any]) -> list[Any]:
-    return [item for item in items if type(item) is kind]
 
 
 def _is_text(text: str) -> bool:
