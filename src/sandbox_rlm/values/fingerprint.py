@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
-from .leaves import LEAVES
+from .codec import LEAVES
 from .plain import Tagged, is_a, is_table
 from .refusal import TooLarge
 

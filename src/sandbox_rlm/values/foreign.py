@@ -1,4 +1,9 @@
-"""Holds another library's codec to our value rules. Its methods must come back through ours for each part."""
+"""Makes DSPy's encoder carry values as ours does, and refuse those that it would turn into strings.
+
+Theory of operation. After `import dspy`, DSPy encodes values before we see them. Its `encode` and `decode` are replaced
+by those of `Rules`, and call themselves for each item, so every part of a value passes through here. A part that DSPy
+would change, such as a table, is written by our codec and travels as JSON text inside one of DSPy's tagged objects.
+"""
 
 import datetime as dt
 from collections.abc import Callable
@@ -15,18 +20,18 @@ _NAMED_TUPLE = "sandbox_rlm.namedtuple"
 
 
 class Rules(NamedTuple):
-    tag: str  # the key that marks its tagged objects
-    is_its_own: Callable[[Any], bool]
+    tag: str  # the key that marks DSPy's tagged objects
+    is_dspys: Callable[[Any], bool]  # whether a value is of one of DSPy's types, which are left to it
     simplify: Simplify
 
     def encode(self, their_encode: Callable[[Any], Any], value: Any) -> Any:
         plain = value
         try:
-            while type(plain) not in CARRIED and type(plain) is not Tagged and not self.is_its_own(plain):
+            while type(plain) not in CARRIED and type(plain) is not Tagged and not self.is_dspys(plain):
                 plain = self.simplify(plain)
             if type(plain) in (dict, set, frozenset):
                 check_keys(plain, self.simplify)
-            if type(plain) is Tagged and plain.kind == "namedtuple":  # its items may be of their types
+            if type(plain) is Tagged and plain.kind == "namedtuple":  # its items may be of DSPy's types
                 return {self.tag: _NAMED_TUPLE, "of": their_encode(plain.of)}
             if _would_change(plain):
                 return {self.tag: _OURS, "json": dumps(plain, limit=MAX_INPUTS, simplify=self.simplify).decode()}

@@ -8,7 +8,7 @@ from typing import Any
 import pydantic_core
 
 from ..protocol.limits import MAX_INPUTS
-from . import arrays, codec, plain
+from . import codec, plain
 
 # A fixed list, because pydantic-core would also drain an iterator or an open file.
 _TEXT_LEAVES = (
@@ -26,7 +26,7 @@ def simplify(value: Any) -> Any:
     if isinstance(value, _TEXT_LEAVES) or plain.is_a(value, "pydantic.networks", "_BaseUrl", "_BaseMultiHostUrl"):
         return pydantic_core.to_jsonable_python(value, fallback=str)
     if plain.is_a(value, "numpy", "ndarray"):  # even one with no dimensions
-        return arrays.write(value)
+        return plain.write_table(value)
     if plain.has_fields(value) and not plain.has_own_form(value) and not isinstance(value, Enum):
         return plain.fields(value, as_previewed=True)
     return plain.simplify(value)

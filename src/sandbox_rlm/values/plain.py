@@ -1,4 +1,10 @@
-"""Reduces models, enums, tables and subclasses to the types that the wire carries."""
+"""Reduces models, enums, subclasses and other libraries' scalars to the types that codec.py can write.
+
+Theory of operation. `simplify` takes one step, and looks at nothing inside the value. The encoder calls it again until
+it gets a type that it knows, and then does the same for each item. A step has three possible ends: a plainer value that
+means the same (a model becomes a dict), a `Tagged` form for a value that arrives with its own type (a table), or a
+refusal. No step consumes a value or falls back on its repr.
+"""
 
 import datetime as dt
 import functools
@@ -26,18 +32,20 @@ _BASES: dict[type, Any] = {
     dt.time: lambda value: dt.datetime.combine(dt.date.min, value).timetz(),
     dt.timedelta: lambda value: dt.timedelta(value.days, value.seconds, value.microseconds),
 }
-_NOT_THE_AUTHORS = ("pydantic.", "dspy.", "sandbox_rlm.")
+_LIBRARY_SERIALIZERS = ("pydantic.", "dspy.", "sandbox_rlm.")
 _UNSET = object()
 _TOO_FINE = "Python's dates and times cannot hold it exactly. Round it to microseconds, or convert it to a string."
 
 
 class Tagged:
-    """A value in a form that the other side's `values.READERS[kind](of)` makes into an object again."""
+    """A value in a form that the other side's `codec.READERS[kind](of)` makes into an object again."""
 
     def __init__(self, kind: str, of: Any) -> None:
         self.kind, self.of = kind, of
 
 
+# Gives the form of a table or an array. The package's __init__.py sets it, since tables.py imports this module.
+write_table: Callable[[Any], Tagged] = NotImplemented
 # The guest adds a function that gives the form of one of DSPy's values, and None for any other.
 writers: list[Callable[[Any], Tagged | None]] = []
 
@@ -50,7 +58,7 @@ class _Layout(NamedTuple):
 
 
 def simplify(value: Any) -> Any:
-    """`value` one step plainer; what it contains is left alone. Nothing is consumed or turned into a repr."""
+    """`value`, one step plainer. Raises `Unsendable`."""
     if is_a(value, "numpy", "generic") and not isinstance(value, (str, bytes, Enum)):  # the most common case
         return _from_numpy(value)
     if tagged := as_itself(value):
@@ -85,13 +93,9 @@ def as_itself(value: Any) -> Any:
         return Tagged("namedtuple", named_tuples.write(value))
     if is_a(value, "numpy", "ndarray"):
         if value.ndim and libraries.receiver.takes_arrays_of("numpy"):
-            from . import arrays
-
-            return arrays.write(value)
+            return write_table(value)
     elif is_table(value) or (is_array(value) and libraries.receiver.takes_arrays_of("pandas", "pyarrow")):
-        from . import tables
-
-        return tables.write(value)
+        return write_table(value)
     return None
 
 
@@ -109,7 +113,7 @@ def is_a(value: object, module: str, *classes: str) -> bool:
 
 
 def has_own_form(value: object) -> bool:
-    """Its class has a method `_for_sandbox`, which gives a `Tagged`."""
+    """Whether its class has a method `_for_sandbox`, which gives a `Tagged`. That of a `File` also sends the file."""
     return hasattr(type(value), "_for_sandbox")
 
 
@@ -163,7 +167,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def fields(value: Any, as_previewed: bool) -> Any:
-    """A model's or dataclass's. The prompt previews pydantic's dump, with its computed fields and aliases."""
+    """The fields of a model or dataclass. `as_previewed` adds the computed fields and aliases that the prompt shows."""
     kind: Any = type(value)
     serializer = getattr(kind, "__pydantic_serializer__", None)
     declared, computed, is_root, has_own_serializer = _layout(kind, as_previewed, serializer)
@@ -204,7 +208,7 @@ def _layout(kind: Any, as_previewed: bool, serializer: object) -> _Layout:
 
 
 def _has_own_serializer(kind: type) -> bool:
-    """Whether its author wrote one. Without one the attributes are used, since a dump cuts subclasses short."""
+    """Whether the model's author wrote a serializer. If not we read attributes: a dump drops a subclass's fields."""
     pending, seen = [vars(kind).get("__pydantic_core_schema__")], set()
     while pending:
         node: Any = pending.pop()
@@ -212,7 +216,7 @@ def _has_own_serializer(kind: type) -> bool:
             seen.add(id(node))
             if type(node) is dict and type(serializer := node.get("serialization")) is dict:
                 function = getattr(function := serializer.get("function"), "func", function)
-                if function and not getattr(function, "__module__", "").startswith(_NOT_THE_AUTHORS):
+                if function and not getattr(function, "__module__", "").startswith(_LIBRARY_SERIALIZERS):
                     return True
             pending += [item for key, item in node.items() if key != "metadata"] if type(node) is dict else node
     return False

@@ -6,7 +6,7 @@ from ..protocol.limits import MAX_DEPTH, MiB
 
 
 class Unsendable(TypeError):
-    """Raised at the culprit. It learns its path on the way out, so a good value pays nothing for it."""
+    """Raised at the part that cannot cross. Each container around it then adds its key to the path, with `inside`."""
 
     def __init__(self, culprit: object, reason: str) -> None:
         super().__init__(reason)
@@ -32,6 +32,7 @@ class Unsendable(TypeError):
 
     @property
     def is_past_a_limit(self) -> bool:
+        """Whether the value is of a kind that crosses, and only too large or too deep."""
         return False
 
     def __str__(self) -> str:
@@ -56,7 +57,7 @@ class TooLarge(Unsendable):
         self.name = name
 
     def inside(self, container: object, plain: Any) -> None:
-        """No one part is to blame."""
+        """The whole value is too large, so the message has no path."""
 
     @property
     def is_past_a_limit(self) -> bool:

@@ -1,21 +1,35 @@
-"""A pandas DataFrame, Series, index or array as its labels and its columns.
+"""The tables and arrays of numpy and pandas.
 
-Arrow's pandas metadata is neither written nor read.
+Theory of operation. A table is taken apart into labels and columns, and a column into bare memory: a numpy buffer, or
+Arrow buffers (see arrow.py). Only a column of Python objects has cells, which are written as ordinary values. A cell
+can hold an array or a table in turn, which is why all of these are one module.
+
+The libraries' own formats are not used, since reading one can unpickle or decompress. The host reads forms that the
+guest may have forged, so each reader matches the exact shape that it expects and passes nothing on unchecked.
 """
 
 import contextlib
+import math
+import re
+from _pickle import PickleBuffer
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..protocol.limits import MAX_INPUTS
-from . import arrays, columns, libraries, objects
-from .plain import Tagged
+from . import arrow, libraries, plain
+from .codec import CARRIED, dumps, loads
+from .plain import Tagged, is_a
 from .refusal import TooDeep, TooLarge, Unsendable
 
 _MOST_SEPARATE_COLUMNS = 50  # pandas is slow with more, and warns of it
+_MOST_EMPTY_ROWS = 2**20  # they take no room in an array, but do as lists
+_NULLABLE = r"U?Int(8|16|32|64)|Float(32|64)|boolean"
+_SIMPLE = CARRIED - {list, tuple, dict, set, frozenset}
 
 
 def write(table: Any) -> Tagged:
+    if is_a(table, "numpy", "ndarray"):
+        return _write_ndarray(table)
     try:
         pd, _ = libraries.load("pandas"), libraries.load("pyarrow")
     except ImportError as error:
@@ -29,10 +43,10 @@ def write(table: Any) -> Tagged:
         is_numpy = type(table) is pd.arrays.NumpyExtensionArray  # its type is only a wrapper of numpy's
         series = pd.Series(table, dtype=table.dtype.numpy_dtype if is_numpy else table.dtype, copy=False)
         return Tagged("ExtensionArray", _Column(series, "this array"))
-    form = {"index": _write_index(table.index, "the index"), "attrs": _exactly(table.attrs, "attrs")}
+    form = {"index": _write_index(table.index, "the index"), "attrs": _write_label(table.attrs, "attrs")}
     if table.ndim == 1:
         return Tagged(
-            "Series", form | {"name": _exactly(table.name, "the name"), "data": _Column(table, "this Series")}
+            "Series", form | {"name": _write_label(table.name, "the name"), "data": _Column(table, "this Series")}
         )
     data = [_Column(values, f"the column {label!r:.80}") for label, values in table.items()]
     return Tagged("DataFrame", form | {"columns": _write_index(table.columns, "the column labels"), "data": data})
@@ -51,24 +65,24 @@ def read(kind: str, form: Any) -> Any:
 
 
 class _Column:
-    """It is converted only when its turn comes, so that checking a table for changes never copies all of it."""
+    """A column that is converted only when the encoder reaches it, so a fingerprint never copies a whole table."""
 
     def __init__(self, values: Any, name: str) -> None:
         self._values, self._name = values, name
 
     def _for_sandbox(self) -> Tagged:
-        with _blaming(self, self._name):
-            return columns.write(self._values)
+        with _naming_in_refusals(self, self._name):
+            return _write_column(self._values)
 
 
-def _exactly(value: Any, name: str) -> Any:
-    """A name, a frequency or `attrs`, by the rules for a cell."""
-    with _blaming(value, name):
-        return objects.write([value])
+def _write_label(value: Any, name: str) -> Any:
+    """A name, a frequency or `attrs` is written as a cell is. `name` is what a refusal calls it."""
+    with _naming_in_refusals(value, name):
+        return _write_cells([value])
 
 
 @contextlib.contextmanager
-def _blaming(culprit: object, name: str) -> Iterator[None]:
+def _naming_in_refusals(culprit: object, name: str) -> Iterator[None]:
     try:
         yield
     except (TooLarge, TooDeep):
@@ -80,25 +94,28 @@ def _blaming(culprit: object, name: str) -> Iterator[None]:
         raise Unsendable(culprit, f"{name} would not stay the same: {error!s:.200}. {advice}") from None
 
 
+# pandas: labels, frames and series.
+
+
 def _write_index(index: Any, what: str, is_level: bool = False) -> list[Any]:
     pd = libraries.load("pandas")
     if isinstance(index, pd.MultiIndex):
         levels = [_write_index(level, what, is_level=True) for level in index.levels]
         return ["levels", levels, [_Column(pd.Series(codes), what) for codes in index.codes]]
-    name = _exactly(index.name, f"the name of {what}")
+    name = _write_label(index.name, f"the name of {what}")
     if isinstance(index, pd.RangeIndex) and not is_level:
         return ["range", name, index.start, index.stop, index.step]
     frequency = index.freq if isinstance(index, (pd.DatetimeIndex, pd.TimedeltaIndex)) else None
-    return ["values", name, _Column(index, what), _exactly(frequency, f"the frequency of {what}")]
+    return ["values", name, _Column(index, what), _write_label(frequency, f"the frequency of {what}")]
 
 
 def _read_index(form: list[Any]) -> Any:
     pd = libraries.load("pandas")
     match form:
         case ["range", name, int(start), int(stop), int(step)] if len(range(start, stop, step)) <= MAX_INPUTS:
-            return pd.RangeIndex(start, stop, step, name=objects.read(name)[0])
+            return pd.RangeIndex(start, stop, step, name=_read_cells(name)[0])
         case ["values", name, pd.Series() as values, frequency]:
-            index, offset = columns.as_index(values, objects.read(name)[0]), objects.read(frequency)[0]
+            index, offset = _as_index(values, _read_cells(name)[0]), _read_cells(frequency)[0]
             return index if offset is None else type(index)(index, freq=offset)
         case ["levels", list(forms), list(codes)] if all(form[0] == "values" for form in forms):
             levels = [_read_index(form) for form in forms]
@@ -113,8 +130,8 @@ def _read_series(form: dict[str, Any]) -> Any:
     pd, series = libraries.load("pandas"), form["data"]
     if not isinstance(series, pd.Series):
         raise ValueError("a column is malformed")
-    series.index, series.name = _read_index(form["index"]), objects.read(form["name"])[0]
-    series.attrs = objects.read(form["attrs"])[0]
+    series.index, series.name = _read_index(form["index"]), _read_cells(form["name"])[0]
+    series.attrs = _read_cells(form["attrs"])[0]
     return series
 
 
@@ -126,8 +143,228 @@ def _read_frame(form: dict[str, Any]) -> Any:
         raise ValueError("a column is malformed")
     frame = pd.DataFrame(dict(enumerate(data)), index=rows, copy=len(data) > _MOST_SEPARATE_COLUMNS)
     frame.index, frame.columns = index, _read_index(form["columns"])
-    frame.attrs = objects.read(form["attrs"])[0]
+    frame.attrs = _read_cells(form["attrs"])[0]
     return frame
+
+
+# pandas: the values of one column or index, with their exact type.
+
+
+def _write_column(values: Any) -> Tagged:
+    """`values` is a Series or an index. Raises `ValueError` for a type that would change."""
+    pd, pa = libraries.load("pandas"), libraries.load("pyarrow")
+    dtype, array = values.dtype, values.array
+    form: list[Any]
+    if array.nbytes > MAX_INPUTS:
+        raise TooLarge(MAX_INPUTS)
+    if isinstance(dtype, libraries.load("numpy").dtype):
+        form = ["numpy", _write_ndarray(values.to_numpy())]
+    elif isinstance(dtype, pd.SparseDtype):
+        form = ["sparse", _write_ndarray(array.to_dense()), _write_cells([dtype.fill_value]), array.kind]
+    elif isinstance(dtype, pd.CategoricalDtype):
+        form = [
+            "categorical",
+            _write_column(pd.Series(array.codes)),
+            _write_column(array.categories),
+            bool(array.ordered),
+        ]
+    elif isinstance(dtype, pd.IntervalDtype):
+        form = ["intervals", _write_column(array.left), _write_column(array.right), array.closed]
+    elif isinstance(dtype, pd.PeriodDtype):
+        form = ["periods", _write_column(pd.Series(array.asi8)), dtype.name]
+    elif isinstance(dtype, pd.DatetimeTZDtype):
+        form = ["zoned", arrow.write(pa.array(values))]
+    elif isinstance(dtype, pd.StringDtype):
+        form = ["strings", arrow.write(pa.array(array)), dtype.storage, dtype.na_value is pd.NA]
+    elif isinstance(dtype, pd.ArrowDtype):
+        form = ["arrow", arrow.write(pa.array(array))]
+    elif re.fullmatch(_NULLABLE, dtype.name):
+        form = ["nullable", arrow.write(pa.array(array)), dtype.name]
+    else:
+        raise ValueError(f"its type is {dtype}")
+    return Tagged("column", form)
+
+
+def _read_column(form: list[Any]) -> Any:
+    """A Series with the default index. The form may be forged, so nothing in it is passed on unchecked."""
+    pd = libraries.load("pandas")
+    match form:
+        case ["numpy", values] if type(values) is libraries.load("numpy").ndarray:
+            pass
+        case ["sparse", dense, fill_value, str(kind)]:
+            values = pd.arrays.SparseArray(
+                dense, dtype=pd.SparseDtype(dense.dtype, *_read_cells(fill_value)), kind=kind
+            )
+        case ["categorical", pd.Series() as codes, pd.Series() as categories, bool(ordered)]:
+            values = pd.Categorical.from_codes(codes.to_numpy(copy=True), _as_index(categories), ordered)
+        case ["intervals", pd.Series() as left, pd.Series() as right, str(closed)]:
+            values = pd.arrays.IntervalArray.from_arrays(left, right, closed).copy()
+        case ["periods", pd.Series() as ordinals, str(name)]:
+            values = pd.arrays.PeriodArray(ordinals.to_numpy(copy=True), dtype=pd.PeriodDtype(name))
+        case ["zoned", data]:
+            array = arrow.read(data)
+            in_utc = pd.Series(array.to_numpy(zero_copy_only=False, writable=True)).dt.tz_localize("UTC")
+            values = in_utc.dt.tz_convert(array.type.tz).array
+        case ["strings", data, str(storage), bool(uses_na)] if not data["children"]:
+            values = _strings(pd, arrow.read(data), storage, uses_na)
+        case ["arrow", data]:
+            values = pd.arrays.ArrowExtensionArray(arrow.read(data))
+        case ["nullable", data, str(name)] if re.fullmatch(_NULLABLE, name):
+            values = pd.api.types.pandas_dtype(name).__from_arrow__(arrow.read(data)).copy()
+        case _:
+            raise ValueError("a column is malformed")
+    return pd.Series(values, dtype=values.dtype, copy=False)
+
+
+def _as_index(column: Any, name: Any = None) -> Any:
+    return libraries.load("pandas").Index(column.array, dtype=column.dtype, name=name, tupleize_cols=False)
+
+
+def _strings(pd: Any, array: Any, storage: str, uses_na: bool) -> Any:
+    """Older pandas has fewer string types, and one that was imported before pyarrow came cannot store in Arrow."""
+    for each in (storage, "python"):
+        with contextlib.suppress(ImportError, TypeError, ValueError):
+            dtype = pd.StringDtype(each) if uses_na else pd.StringDtype(each, na_value=float("nan"))
+            return dtype.__from_arrow__(array)
+    return array.to_numpy(zero_copy_only=False)
+
+
+# numpy: an array as its class, its type, its shape and its memory.
+
+
+def _write_ndarray(array: Any) -> Tagged:
+    if array.nbytes > MAX_INPUTS:  # before a view is copied
+        raise TooLarge(MAX_INPUTS)
+    numpy = libraries.load("numpy")
+    if is_a(array, "numpy.ma", "MaskedArray"):
+        # The default fill value is not sent: it may not fit the type, and printing the array makes numpy store it.
+        fill, default = array._fill_value, numpy.ma.masked_all(1, array.dtype).fill_value
+        is_default = fill is None or numpy.array_equal(fill, default)
+        mask = _write_ndarray(numpy.ma.getmaskarray(array))
+        return Tagged(
+            "ndarray",
+            ["masked", _write_ndarray(array.data), mask, None if is_default else _write_ndarray(numpy.asarray(fill))],
+        )
+    if type(array) in (numpy.matrix, numpy.recarray):
+        return Tagged("ndarray", [type(array).__name__, _write_ndarray(numpy.asarray(array))])
+    if type(array) not in (numpy.ndarray, numpy.memmap):
+        advice = "Convert it first, with numpy.asarray(...)."
+        raise Unsendable(array, f"a plain array would not behave as this {type(array).__name__} does. {advice}")
+    flat, shape = numpy.asarray(array).ravel(), list(array.shape)
+    if not array.dtype.hasobject:
+        dtype = numpy.lib.format.dtype_to_descr(array.dtype)
+        return Tagged("ndarray", ["memory", shape, dtype, PickleBuffer(flat.view("u1"))])
+    if names := array.dtype.names:
+        return Tagged("ndarray", ["fields", shape, list(names), [_write_ndarray(flat[name]) for name in names]])
+    return Tagged("ndarray", ["objects", shape, _write_cells(flat.tolist())])
+
+
+def _read_ndarray(form: list[Any]) -> Any:
+    numpy = libraries.load("numpy")
+    match form:
+        case ["masked", numpy.ndarray() as data, numpy.ndarray() as mask, fill_value]:
+            return numpy.ma.array(data, mask=mask, fill_value=fill_value)
+        case ["matrix" | "recarray" as name, numpy.ndarray() as data]:
+            return data.view(getattr(numpy, name))
+        case ["memory", shape, dtype, bytearray() as memory]:  # numpy refuses to read pointers from a buffer
+            flat = numpy.frombuffer(memory, numpy.lib.format.descr_to_dtype(dtype))
+        case ["fields", shape, names, fields] if len({len(field) for field in fields}) == 1:
+            layout = [(name, field.dtype, field.shape[1:]) for name, field in zip(names, fields, strict=True)]
+            flat = numpy.empty(len(fields[0]), layout)
+            for name, field in zip(names, fields, strict=True):
+                flat[name] = field
+        case ["objects", shape, cells]:
+            items = _read_cells(cells)
+            flat = numpy.fromiter(items, object, len(items))  # one dimension, even if the items are lists
+        case _:
+            raise ValueError("an array is malformed")
+    array = flat.reshape(shape)
+    if not array.size and math.prod(filter(None, array.shape)) > _MOST_EMPTY_ROWS:
+        raise ValueError(f"an empty array has the shape {array.shape}")
+    return array
+
+
+# Cells: the Python objects in a column or an array, and labels.
+#
+# On its own, a numpy or pandas scalar crosses as the plain Python value. In a cell it keeps its type, so that the table
+# is the same on both sides.
+
+
+def _write_cells(objects: list[Any]) -> list[Any] | str:
+    """Unless all are simple, they become JSON text here: the caller's `simplify` would make their scalars plain."""
+    if _SIMPLE.issuperset(map(type, objects)):
+        return objects
+    try:
+        return dumps(objects, "a cell", MAX_INPUTS, _simplify_cell).decode()
+    except RecursionError:  # an array or table that holds itself
+        raise TooDeep(objects) from None
+
+
+def _read_cells(form: list[Any] | str) -> list[Any]:
+    objects = loads(form) if isinstance(form, str) else form
+    if not isinstance(objects, list):
+        raise ValueError("a column is malformed")
+    return objects
+
+
+def _read_scalar(form: list[Any]) -> Any:
+    match form:
+        case ["complex", float(real), float(imaginary)]:
+            return complex(real, imaginary)
+        case ["numpy", array]:
+            return array[()]
+        case ["dtype", empty]:
+            return empty.dtype
+    pd = libraries.load("pandas")
+    match form:
+        case ["NA" | "NaT" as name]:
+            return getattr(pd, name)
+        case ["Timestamp", when, nanosecond, unit] if not isinstance(when, str):
+            stamp = pd.Timestamp(when).as_unit(unit)
+            return stamp + pd.Timedelta(nanoseconds=nanosecond) if nanosecond else stamp
+        case ["Timedelta", span]:
+            return pd.Timedelta(span)
+        case ["Period", ordinal, frequency]:
+            return pd.Period(ordinal=ordinal, freq=frequency)
+        case ["Interval", left, right, closed]:
+            return pd.Interval(left, right, closed)
+        case ["offset", name, count, normalize, details] if issubclass(
+            getattr(pd.offsets, name), pd.offsets.BaseOffset
+        ):
+            return getattr(pd.offsets, name)(count, normalize, **details)
+    raise ValueError("a cell is malformed")
+
+
+def _simplify_cell(value: Any) -> Any:
+    if is_a(value, "numpy", "ndarray"):
+        return _write_ndarray(value)
+    form = _scalar_form(value)
+    return Tagged("scalar", form) if form else plain.simplify(value)
+
+
+def _scalar_form(value: Any) -> list[Any] | None:
+    if type(value) is complex:
+        return ["complex", value.real, value.imag]
+    if is_a(value, "numpy", "generic"):
+        return ["numpy", libraries.load("numpy").asarray(value)]
+    if is_a(value, "numpy", "dtype"):
+        return ["dtype", libraries.load("numpy").empty(0, value)]
+    if is_a(value, "pandas.api.extensions", "ExtensionDtype"):
+        return ["dtype", _write_column(libraries.load("pandas").Series([], dtype=value))]
+    if plain.is_pandas_missing(value):
+        return ["NA" if value is libraries.load("pandas").NA else "NaT"]
+    if is_a(value, "pandas", "Timestamp"):
+        return ["Timestamp", value.to_pydatetime(warn=False), value.nanosecond, value.unit]
+    if is_a(value, "pandas", "Timedelta"):
+        return ["Timedelta", value.asm8]
+    if is_a(value, "pandas", "Period"):
+        return ["Period", value.ordinal, value.freqstr]
+    if is_a(value, "pandas", "Interval"):
+        return ["Interval", value.left, value.right, value.closed]
+    if is_a(value, "pandas.tseries.offsets", "BaseOffset") and type(value).__module__.partition(".")[0] == "pandas":
+        details = {name: item for name, item in value.kwds.items() if name != "calendar"}  # made from the others
+        return ["offset", type(value).__name__, value.n, value.normalize, details]
+    return None
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -135,7 +372,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "Series": _read_series,
     "Index": _read_index,
     "ExtensionArray": lambda column: column.array,
-    "column": columns.read,
-    "ndarray": arrays.read,
-    "scalar": objects.read_scalar,
+    "column": _read_column,
+    "ndarray": _read_ndarray,
+    "scalar": _read_scalar,
 }

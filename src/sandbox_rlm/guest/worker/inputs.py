@@ -130,9 +130,7 @@ class _Allowance:
 def _simplify(value: Any) -> Any:
     """Only for what an input can hold as it arrives. Anything else is a change."""
     if plain.is_a(value, "numpy", "ndarray"):
-        from ...values import arrays
-
-        return arrays.write(value)
+        return plain.write_table(value)
     if plain.is_a(value, "pathlib", "PurePath"):
         return str(value)
     if tagged := plain.as_itself(value):
