@@ -204,10 +204,10 @@ def test_later_packages_prefer_the_hosts_versions_and_keep_the_guests(remote, pr
     box(f"{REQUIRE}; import numpy; first = numpy; require('pandas', 'pyarrow'); import numpy, pandas, pyarrow")
     assert box("[numpy is first, pandas.version, pyarrow.version]") == [True, "1.0", "2.0"]
     shipping[0].ensure(["pandas", "pyarrow"], until)
-    assert uploads(provider) == 3
+    assert uploads(provider) == 2  # pyarrow came with pandas
     with pytest.raises(ImportError, match="numpy>=3"):
         shipping[0].ensure(["needy"], until)
-    assert "Name it in packages=" in error_of(box, "require('needy')")
+    assert "No module named 'needy'" in error_of(box, "require('needy'); import needy")
 
 
 @pytest.mark.once

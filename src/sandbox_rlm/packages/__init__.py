@@ -5,48 +5,61 @@ guest describes what it has, uv chooses versions that fit it, and `_ship` sends 
 occasions for that:
 
 - At the start, `install_requested` sends the user's `packages`.
-- On demand, `_layers_for` sends any other requirement, such as DSPy or what a table needs. The host asks with `ensure`.
+- On demand, `_layers_for` sends DSPy, what a table needs, or an entry of `installable`. The host asks with `ensure`.
   The guest asks in the middle of a step, and installs what `layers_for_import` answers.
 
-Each version that was shipped is held fixed in all later choices, so it never changes under running code. The start
-allows for DSPy's dependencies already, so a later `import dspy` cannot meet a conflict.
+A step's own import asks at once. A library's import does not, since libraries try many that they can do without. Nor
+can a subprocess ask. If either of those really needed the module, the step's output says so, and `after_step` sends it.
+
+A version never changes under running code. Each that was shipped is held fixed in all later choices, and so is each
+of the guest's own that it has imported. Only DSPy and the libraries of tables may replace one of the latter, as a call
+cannot go on without them. The start allows for DSPy's dependencies, so a later `import dspy` meets no conflict.
 """
 
 import contextlib
 import functools
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from ..connection import Connection
+from ..protocol.stream import ProtocolError
 from ..telemetry import logger
 from ..values.codec import loads
 from . import bytecode, host_dspy, projects, requirements
 from .commands import Commands
 from .guest_python import GuestPython
+from .installable import FOR_VALUES, Installable, name_of
 from .layers import Layer, Shipper
 from .requirements import Package
-from .wheels import Pins, Wheels, is_by_url
+from .wheels import NoWheels, Pins, Wheels, is_by_url
 
-# The modules that a guest may ask for, and the requirement that provides each.
-_ON_DEMAND = {name: name for name in ("dspy", "pydantic", "numpy", "pandas", "pyarrow")}
+T = TypeVar("T")
+
 # These come with all of DSPy's dependencies. Classes made with pydantic are handed to DSPy, so both need the same one.
 _WITH_DSPYS_DEPENDENCIES = ("dspy", "pydantic")
+_MISSING_MODULE = re.compile(r"No module named '(\w{1,60})[.']")
+_PIP_INSTALL = re.compile(r"""[!%]pip|pip3?["', ]+install|pip\.main\(""")
+_MOST_MISSING = 5  # modules that one step's output can send for
 
 
 class Packages:
     """The packages of one sandbox. `until` is always a deadline by `time.monotonic`."""
 
-    def __init__(self, requested: Sequence[Package], connection: Connection) -> None:
+    def __init__(self, requested: Sequence[Package], connection: Connection, installable: Sequence[str] = ()) -> None:
         self._option = requested
+        self._installable = Installable(installable)
         self._connection = connection
         self._shipper = Shipper(connection)
         self._requested = requirements.Requested()  # the option, once its files have been read
         self._fixed: list[str] = []  # constraints that keep the guest's versions as they are
-        self._answers: dict[tuple[str, ...], list[Layer] | ImportError] = {}
+        self._shipped: dict[str, Layer] = {}  # by pin: the layer that holds it
+        self._answers: dict[tuple[str, ...], list[Any] | ImportError] = {}
         self._ensured: set[str] = set()
+        self._sent_on_demand: set[str] = set()  # names of distributions
         self._lock = threading.Lock()  # never held while waiting for the worker, which may be waiting for it
 
     def install_requested(self, until: float) -> None:
@@ -71,16 +84,37 @@ class Packages:
             self._install(self._layers_for(wanted, self._describe(until), until), until)
             self._ensured.update(wanted)
 
-    def layers_for_import(self, module: str, description: bytes, until: float) -> list[Layer]:
-        """The answer to a guest's `Need`. Raises `ImportError`, for the guest to raise in turn."""
-        guest = GuestPython.read(loads(description))
-        try:
-            if module not in _ON_DEMAND:
-                raise ImportError("Name it in packages=.")
-            return self._layers_for([_ON_DEMAND[module]], guest, until)
-        except (ImportError, OSError) as error:
-            logger.warning("%s", message := f"Could not ship {module:.20} to the sandbox. {error}")
-            raise ImportError(message) from None
+    def names_in_use(self, until: float) -> list[str]:
+        """What another sandbox needs on demand to go on with this one's work. Give it to `ensure_again` there.
+
+        It has what was sent, and what this guest imported of its own, which one on another backend may lack.
+        """
+        names = {*self._sent_on_demand, *self._describe(until).imported}
+        return sorted(name for name in names if self._installable.requirements_for([name]))
+
+    def ensure_again(self, names: Sequence[str], until: float) -> None:
+        """`ensure` another sandbox's `names_in_use`, except those that are no longer in `installable`."""
+        self.ensure(self._installable.requirements_for(names), until)
+
+    def layers_for_import(self, module: str, body: bytes, until: float) -> list[Layer]:
+        """The answer to a guest's `Need`: no layers if the module is not listed. Raises `ImportError`."""
+        match loads(body):
+            case [description, bool(is_for_values)]:
+                guest = GuestPython.read(description)
+            case _:
+                raise ProtocolError("a malformed request for a module")
+        with _failure_reported(module):
+            if is_for_values and module in FOR_VALUES:
+                return self._layers_for([module], guest, until)
+            return self._layers_for(self._providers_of(module, guest, until), guest, until)
+
+    def after_step(self, code: str, output: str) -> str:
+        """Send the modules that a step's output reports as missing. Gives the lines to add to that output."""
+        modules = list(dict.fromkeys(_MISSING_MODULE.findall(output)))[:_MOST_MISSING]
+        lines = [self._send_missing(module, self._connection.deadline()) for module in modules]
+        if "pip" in code and _PIP_INSTALL.search(code):
+            lines.append(self._what_can_be_had())
+        return "".join(f"{line}\n" for line in dict.fromkeys(lines) if line)
 
     def install_dspy(self, until: float) -> list[str]:
         """`ensure` DSPy in a sandbox that `prepare()` will copy. Gives the names of all the sandbox's layers."""
@@ -124,7 +158,7 @@ class Packages:
         if (names := guest.providers_of(wanted)) is None:
             return None
         limits = [Requirement(line.partition(" --hash")[0]) for line in self._requested.constraints]
-        fits = guest.satisfies(str(limit) for limit in limits if canonicalize_name(limit.name) in names)
+        fits = guest.satisfies(str(limit) for limit in limits if name_of(limit.name) in names)
         return names if fits else None
 
     def _choose_requested(self, wanted: Sequence[str], guest: GuestPython, until: float) -> Pins:
@@ -138,15 +172,41 @@ class Packages:
 
     # On demand
 
+    def _send_missing(self, module: str, until: float) -> str:
+        """Gives what to tell the model, which is nothing if the guest had the module all along."""
+        try:
+            with _failure_reported(module):
+                guest = self._describe(until)
+                if not (wanted := self._providers_of(module, guest, until)):
+                    return self._what_can_be_had()
+                self._install(layers := self._layers_for(wanted, guest, until), until)
+        except ImportError as error:
+            return str(error)
+        return f"{module} has now been installed. Run the code that needed it again." if layers else ""
+
+    def _what_can_be_had(self) -> str:
+        if names := ", ".join(self._installable.names):
+            return f"Do not install packages. Use what is installed, or just import any of these: {names}."
+        return "Do not install packages. Use the standard library and what is installed."
+
+    def _providers_of(self, module: str, guest: GuestPython, until: float) -> list[str]:
+        def look_inside(wanted: list[str]) -> list[str]:
+            return self._once(["modules of", *wanted], lambda: self._wheels(guest, until).modules_of(wanted))
+
+        return self._installable.providers_of(module, look_inside)
+
     def _layers_for(self, wanted: Sequence[str], guest: GuestPython, until: float) -> list[Layer]:
         """What the guest must install to meet `wanted`."""
-        layers = []
-        for name in _WITH_DSPYS_DEPENDENCIES:
-            if name in wanted:
-                layers += self._layers_for_dspy(name, guest, until)
-        missing = [text for text in wanted if text not in _WITH_DSPYS_DEPENDENCIES and not guest.satisfies([text])]
+        layers, missing = [], []
+        for text in wanted:
+            if text in _WITH_DSPYS_DEPENDENCIES:
+                layers += self._layers_for_dspy(text, guest, until)
+            elif not guest.satisfies([text]):
+                missing.append(text)
         if missing:
-            layers += self._from_index(missing, guest, until, keep=list(guest.pins.values()))
+            layers += self._once(missing, lambda: self._ship(self._choose_more(missing, guest, until), guest, until))
+        with self._lock:
+            self._sent_on_demand = self._sent_on_demand.union(map(name_of, missing))
         return layers
 
     def _layers_for_dspy(self, name: str, guest: GuestPython, until: float) -> list[Layer]:
@@ -157,26 +217,40 @@ class Packages:
         needed = [text for text in dependencies if name in ("dspy", Requirement(text).name)]
         layers = []
         if not guest.satisfies(needed):
-            layers += self._from_index(dependencies, guest, until)
+            layers += self._once(
+                dependencies, lambda: self._ship(self._choose(dependencies, guest, until), guest, until)
+            )
         if name == "dspy":
             layers += self._once(["dspy"], lambda: [self._shipper.ship(host_dspy.recipe(), guest, until)])
         return layers
 
-    def _from_index(
-        self, wanted: Sequence[str], guest: GuestPython, until: float, keep: Sequence[str] = ()
-    ) -> list[Layer]:
-        """The pins in `keep` hold if they can. They cannot if one is too old for `wanted`, or is on no index."""
+    def _choose_more(self, wanted: Sequence[str], guest: GuestPython, until: float) -> Pins:
+        """Versions of `wanted`, of what it needs, and of the companions of those that are new to the guest."""
+        pins = self._choose_with_fewest_changes(wanted, guest, until)
+        companions = self._installable.companions_of(_not_in(guest, pins))
+        if more := [text for text in _not_in(guest, companions) if name_of(text) not in pins and text not in wanted]:
+            return self._choose_more([*wanted, *more], guest, until)
+        return pins
 
-        def make() -> list[Layer]:
-            if keep:
-                with contextlib.suppress(ImportError):
-                    return self._ship(self._choose(wanted, guest, until, keep), guest, until)
-            return self._ship(self._choose(wanted, guest, until), guest, until)
+    def _choose_with_fewest_changes(self, wanted: Sequence[str], guest: GuestPython, until: float) -> Pins:
+        """A version that the guest has cannot be kept if it is too old for `wanted`, or is on no index."""
+        # What arrives now as a dependency has to suit whatever may be asked for later.
+        later = [*self._installable.requirements_for(self._installable.names), *host_dspy.requirements()]
+        limits = [requirements.as_constraint(text) for text in _not_in(guest, later) if text != name_of(text)]
+        everything = list(guest.pins.values())
+        imported = [pin for name, pin in guest.pins.items() if name in guest.imported]
+        may_replace_imported = all(text in FOR_VALUES for text in wanted)
+        *first_tries, last_try = [everything, imported, []] if may_replace_imported else [everything, imported]
+        for keep in first_tries:
+            try:
+                return self._choose(wanted, guest, until, [*limits, *keep])
+            except NoWheels as failure:
+                if not failure.is_conflict:
+                    raise
+        return self._choose(wanted, guest, until, [*limits, *last_try])
 
-        return self._once(wanted, make)
-
-    def _once(self, wanted: Sequence[str], make: Callable[[], list[Layer]]) -> list[Layer]:
-        """A guest that asks again gets the same layers or the same error, so it cannot keep the host busy.
+    def _once(self, wanted: Sequence[str], make: Callable[[], list[T]]) -> list[T]:
+        """A guest that asks again gets the same answer or the same error, so it cannot keep the host busy.
 
         An `OSError` such as a full disk is not remembered, since it may have been mended by then.
         """
@@ -203,17 +277,20 @@ class Packages:
     def _ship(self, pins: Pins, guest: GuestPython, until: float) -> list[Layer]:
         """Send those of `pins` that the guest lacks, and hold all of them fixed from now on.
 
-        The user's own wheels get a layer to themselves, since they change far more often than the rest.
+        The user's own wheels get a layer to themselves, since they change far more often than the rest. No version is
+        in two layers: if the guest has yet to install the one that holds it, it is given that layer again.
         """
         present = guest.pins
         lacking = {name: pin for name, pin in pins.items() if pin != present.get(name)}
-        own = {name: pin for name, pin in lacking.items() if is_by_url(pin) and pin not in self._fixed}
-        from_index = {name: pin for name, pin in lacking.items() if not is_by_url(pin)}
-        wheels = self._wheels(guest, until)
-        recipes = [wheels.recipe(group, self._requested.constraints) for group in (from_index, own) if group]
-        layers = [self._shipper.ship(recipe, guest, until) for recipe in recipes]
+        new = {name: pin for name, pin in lacking.items() if pin not in self._shipped}
+        own = {name: pin for name, pin in new.items() if is_by_url(pin) and pin not in self._fixed}
+        from_index = {name: pin for name, pin in new.items() if not is_by_url(pin)}
+        for group in filter(None, (from_index, own)):
+            recipe = self._wheels(guest, until).recipe(group, self._requested.constraints)
+            self._shipped |= dict.fromkeys(group.values(), self._shipper.ship(recipe, guest, until))
         self._fixed += pins.values()
-        return [layer._replace(with_commands=list(pins)) for layer in layers]
+        layers = {layer.name: layer for pin, layer in self._shipped.items() if pin in lacking.values()}
+        return [layer._replace(with_commands=list(pins)) for layer in layers.values()]
 
     def _install(self, layers: Sequence[Layer], until: float) -> None:
         for layer in layers:
@@ -224,6 +301,21 @@ class Packages:
 
     def _commands(self, until: float) -> Commands:
         return Commands(until, self._connection.raise_if_ended)
+
+
+@contextlib.contextmanager
+def _failure_reported(module: str) -> Iterator[None]:
+    """The user gets a warning, and the `ImportError` is for the model."""
+    try:
+        yield
+    except (ImportError, OSError) as error:
+        logger.warning("%s", message := f"Could not ship {module:.60} to the sandbox. {error}")
+        raise ImportError(message) from None
+
+
+def _not_in(guest: GuestPython, wanted: Iterable[str]) -> list[str]:
+    """The requirements of which the guest has no version at all."""
+    return [text for text in wanted if guest.version_of(name_of(text)) is None]
 
 
 def _preferred_for(guest: GuestPython) -> Pins:

@@ -24,6 +24,7 @@ class GuestPython(pydantic.BaseModel):
     glibc: Annotated[str, pydantic.Field(pattern=r"^(2\.\d{1,3}[.\d]*)?$")]
     macos: Annotated[str, pydantic.Field(pattern=r"^(\d{1,3}(\.\d{1,3}){0,2})?$")] = ""
     distributions: dict[str, tuple[str, list[str]]]  # by name: the version, and what it requires
+    imported: list[str] = []  # the names of the distributions that running code has imported
     layers: list[str] = []  # the names of those that it has installed
 
     @classmethod

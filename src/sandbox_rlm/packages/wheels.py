@@ -6,6 +6,7 @@ finds those cases, so that the user can be told.
 """
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -25,14 +26,15 @@ _CACHE_FORMAT = 2  # entries of the first were made under all of the user's uv s
 _HOW_TO_MAKE_A_WHEEL = "If a package has no wheel, make one with `pip wheel --no-deps NAME`, and list it in packages=."
 
 
-class _NoWheels(ImportError):
+class NoWheels(ImportError):
     def __init__(self, guest: GuestPython, complaint: str) -> None:
         super().__init__(
             f"uv found no set of wheels for the guest (Python {guest.python}, {guest.uv_platform}):\n{complaint}\n"
-            "Check the names and versions in packages=, and that the host can reach a package index (UV_DEFAULT_INDEX "
-            f"names a mirror). {_HOW_TO_MAKE_A_WHEEL} Or use a template that has them installed."
+            "Check the names and versions in packages= and installable=, and that the host can reach a package index "
+            f"(UV_DEFAULT_INDEX names a mirror). {_HOW_TO_MAKE_A_WHEEL} Or use a template that has them installed."
         )
         self.complaint = complaint
+        self.is_conflict = "No solution found" in complaint  # and not, say, an index that does not answer
 
 
 class Wheels:
@@ -82,7 +84,7 @@ class Wheels:
                 if _version(newest[name]) > _version(pins[name]):
                     try:
                         self.resolve([newest[name]], by_url, preferred)
-                    except _NoWheels as failure:
+                    except NoWheels as failure:
                         messages.append(
                             f"The sandbox gets {pins[name]}, because {newest[name]} cannot be installed from wheels:\n"
                             f"{failure.complaint}\n{_HOW_TO_MAKE_A_WHEEL} To keep the old release, list {pins[name]!r}."
@@ -91,6 +93,19 @@ class Wheels:
 
         key = [self._common_key, sorted(pins.values()), sorted(requirements), sorted(constraints)]
         with cached("passed-over.json", key, build) as path:
+            return list(json.loads(path.read_text(encoding="utf-8")))
+
+    def modules_of(self, requirements: Sequence[str]) -> list[str]:
+        """The top-level modules of the distribution that `requirements` name. Only its own wheel is fetched."""
+
+        def build(report: Path) -> None:
+            (folder := report.with_name("installed")).mkdir()
+            if pins := self.resolve(requirements, [], {}, alone=True):  # none if a marker rules it out
+                self.recipe(pins, []).fill(folder)
+            modules = {name.partition(".")[0] for name in os.listdir(folder) if not name.endswith((".pth", ".libs"))}
+            report.write_text(json.dumps(sorted(filter(str.isidentifier, modules - {"bin"}))), encoding="utf-8")
+
+        with cached("modules.json", [self._common_key, sorted(requirements)], build) as path:
             return list(json.loads(path.read_text(encoding="utf-8")))
 
     def recipe(self, pins: Pins, constraints: Sequence[str]) -> Recipe:
@@ -114,7 +129,7 @@ class Wheels:
             command, guest.uv_environment, f"{activity} for the guest's Python {guest.python}"
         )
         if complaint is not None:
-            raise _NoWheels(guest, complaint)
+            raise NoWheels(guest, complaint)
 
 
 def is_by_url(pin: str) -> bool:

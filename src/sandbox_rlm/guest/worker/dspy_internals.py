@@ -8,6 +8,8 @@ import functools
 import os
 import sys
 import typing
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
 from ...values import plain
@@ -69,9 +71,36 @@ def is_convenience(name: str, value: object) -> bool:
     return is_stand_in or (name in typing.__all__ and getattr(typing, name) is value)
 
 
-def remove_import_hooks() -> None:
-    """Such a finder links the guest's dspy to one call on the host, when dspy is first imported."""
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not _is_from_bootstrap(finder)]
+class ImportHook:
+    """Works with the finder that DSPy's set-up puts ahead of ours.
+
+    When `dspy` is first imported, that finder links it to one call on the host. It fires only once, and patches the
+    spec that our finder gives it, even if the import then fails or was only a look.
+    """
+
+    def __init__(self) -> None:
+        self._turn = 0
+        self._spec: ModuleSpec | None = None
+
+    def spec(self, make: Callable[[], ModuleSpec]) -> ModuleSpec:
+        """The same one throughout a turn, so that a later import still has the patch."""
+        self._spec = self._spec or make()
+        return self._spec
+
+    def enter_turn(self, turn: int) -> None:
+        """Each turn of a conversation brings a finder of its own, and an earlier turn's must not fire."""
+        if turn != self._turn:
+            self._turn, self._spec = turn, None
+            sys.meta_path[:] = [finder for finder in sys.meta_path if not _is_from_bootstrap(finder)]
+
+
+def adjustments(stubs: "Stubs") -> dict[str, Callable[[Any], None]]:
+    """By module of DSPy's, what to do once it is loaded."""
+    return {
+        PREDICT: keep_sub_agents_to_their_turn,
+        RLM: refuse_files_for_nested_rlms,
+        BRIDGE: lambda bridge: keep_value_rules(bridge, stubs),
+    }
 
 
 def keep_sub_agents_to_their_turn(module: Any) -> None:

@@ -1,14 +1,27 @@
-"""Gets packages from the host when they are first needed, and adjusts a few modules as they load."""
+"""Gets packages from the host when they are first needed, and adjusts a few modules as they load.
 
+Theory of operation. `Importer` is first on `sys.meta_path`, and sees every import. The host is asked in three cases:
+
+- The model's own code imports a module that is missing. The host sends it if it is in `installable`, and the import
+  goes on. A library's import never asks, since libraries try many modules that they can do without.
+- Anything imports `dspy` or `pydantic`, which have to be the host's versions even if the guest has its own. Libraries
+  often look for these and never import them. So a look gets a spec at once, and the host is asked when it is loaded.
+- A value such as a table arrives, and its codec calls `require`.
+
+The host answers with layers, which layers.py installs. The step's clock stands still from `Need` until `Resume`.
+"""
+
+import _imp
 import contextlib
+import opcode
 import os
 import re
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from ...protocol.messages import Need, Resume
@@ -21,6 +34,10 @@ from .stubs import Stubs
 
 _BYTECODE = os.environ.get("SANDBOX_RLM_BYTECODE")  # what the host has compiled for a local guest
 _MOST_UNCOMPILED = 3000
+_IMPORT_MACHINERY = (
+    "importlib", "importlib.util", "importlib._bootstrap", "importlib._bootstrap_external",
+    "_frozen_importlib", "_frozen_importlib_external",
+)  # fmt: skip
 
 
 class Importer:
@@ -39,26 +56,22 @@ class Importer:
         self._installing_thread: int | None = None
         # Classes made with pydantic are handed to DSPy, so both must see the same one.
         self._unasked = {"dspy": "dspy", "pydantic": "pydantic", "pydantic_core": "pydantic"}
-        self._dspy_spec: ModuleSpec | None = None
-        self._turn = 0
+        self._asked: set[str] = set()  # the top-level modules for which the model's own import has had its answer
+        self._working_directory = os.getcwd()
+        self._dspy_hook = dspy_internals.ImportHook()
         self._adjustments: dict[str, Callable[[Any], None]] = {
             **adjustments,
             **local_limits.adjustments(),
             "multiprocessing": _start_by_fork,
             "concurrent.futures.thread": origin.follow_pooled_work,
-            dspy_internals.PREDICT: dspy_internals.keep_sub_agents_to_their_turn,
-            dspy_internals.RLM: dspy_internals.refuse_files_for_nested_rlms,
-            dspy_internals.BRIDGE: lambda bridge: dspy_internals.keep_value_rules(bridge, stubs),
+            **dspy_internals.adjustments(stubs),
         }
         for name in self._adjustments.keys() & sys.modules.keys():
             self._adjustments[name](sys.modules[name])
         sys.meta_path.insert(0, self)
 
     def enter_turn(self, turn: int) -> None:
-        """Each turn of a conversation brings a hook of DSPy's, and an earlier one must not fire."""
-        if turn != self._turn:
-            self._turn, self._dspy_spec = turn, None
-            dspy_internals.remove_import_hooks()
+        self._dspy_hook.enter_turn(turn)
 
     def between_steps(self) -> None:
         self._layers.keep_on_path()
@@ -71,11 +84,11 @@ class Importer:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name == "dspy":
-            # DSPy's hook fires once and patches the spec that it gets, even if the import then fails or never comes.
-            self._dspy_spec = self._dspy_spec or self._promise(name)
-            return self._dspy_spec
+            return self._dspy_hook.spec(lambda: self._promise(name))
         if name in self._unasked and target is None:
             return self._promise(name)
+        if target is None and self._is_missed_by_the_model(name, path, sys._getframe(1)):
+            self._get_installable(name, path)
         if name in self._adjustments and (spec := self._find_elsewhere(name, path)):
             _after_loading(spec, self._adjustments[name])
             return spec
@@ -91,10 +104,39 @@ class Importer:
                 self._installing_thread = None
 
     def require(self, *modules: str) -> None:
-        """During a step: make any of pandas, pyarrow and numpy importable, or raise `ImportError`."""
+        """During a step: make the libraries of tables and arrays importable, or raise `ImportError`."""
         for module in modules:
             if module not in sys.modules and not self._find_elsewhere(module, None):
                 self._ask_for(module)
+
+    def _is_missed_by_the_model(self, name: str, path: Sequence[str] | None, caller: FrameType) -> bool:
+        is_in_plain_package = isinstance(path, list)  # a namespace package, which a new layer can add to, has no list
+        top = name.partition(".")[0]
+        if is_in_plain_package or top in sys.stdlib_module_names or top in self._asked:
+            return False
+        if not (importer := _importing_frame(caller)) or not self._is_models_code(importer):
+            return False
+        # Any folder counts as a namespace package, even one of Word files that is named docx.
+        return (spec := self._find_elsewhere(name, path)) is None or spec.origin is None
+
+    def _is_models_code(self, frame: FrameType) -> bool:
+        """A step, a script that a step runs in this process, or a module in the working directory."""
+        file = frame.f_code.co_filename
+        is_installed = "/site-packages/" in file or file.startswith(self._inbox.directory)
+        is_in_working_directory = file.startswith(f"{self._working_directory}/") and not is_installed
+        return is_in_working_directory or frame.f_globals.get("__name__") == "__main__"
+
+    def _get_installable(self, name: str, path: Sequence[str] | None) -> None:
+        if self._link.is_forked:
+            return  # the host sends the module once the step's output has reported it missing
+        top = name.partition(".")[0]
+        try:
+            with _import_lock_released():
+                self._ask_for(top, is_for_values=False)
+        except ImportError:
+            if not self._find_elsewhere(name, path):
+                raise
+        self._asked.add(top)
 
     def _promise(self, name: str) -> ModuleSpec:
         """A spec that asks the host only when it is loaded. Many libraries look for a module and never import it."""
@@ -113,18 +155,18 @@ class Importer:
             return spec
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
-    def _ask_for(self, module: str) -> None:
+    def _ask_for(self, module: str, is_for_values: bool = True) -> None:
         if self._link.is_forked:
             if PathFinder.find_spec(module):
                 return
             raise ImportError(f"A child process cannot get {module} from the host. Import it before starting one.")
         try:
-            answer, body = self._link.ask(lambda id: Need(id, module), codec.dumps(describe_guest()))
+            answer, body = self._link.ask(lambda id: Need(id, module), codec.dumps([describe_guest(), is_for_values]))
             result = self._inbox.value(body, answer.pieces)
             if not answer.failed:
                 for layer in result:
                     self.install(*layer)
-            elif module == "dspy" or not PathFinder.find_spec(module):
+            elif module != "pydantic" or not PathFinder.find_spec(module):  # the guest's own is better than none
                 raise errors.rebuild(**result)
         finally:
             self._link.send(Resume())
@@ -133,6 +175,33 @@ class Importer:
     def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
         return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+
+
+def _importing_frame(frame: FrameType | None) -> FrameType | None:
+    """The code that asked for the import under way, given the frame that called a finder.
+
+    None if that is compiled code. It has no frame, so its imports would seem to come from whoever called or loaded it.
+    """
+    is_through_importlib = False
+    while frame and (module := frame.f_globals.get("__name__")) in _IMPORT_MACHINERY:
+        if frame.f_code.co_name in ("create_module", "exec_module"):
+            return None
+        is_through_importlib |= module in ("importlib", "importlib.util")
+        frame = frame.f_back
+    if frame is None:
+        return None
+    is_statement = frame.f_code.co_code[frame.f_lasti] == opcode.opmap["IMPORT_NAME"]
+    return frame if is_statement or is_through_importlib or "__import__" in frame.f_code.co_names else None
+
+
+@contextlib.contextmanager
+def _import_lock_released() -> Iterator[None]:
+    """Python calls a finder with the lock that every import takes. Waiting with it could deadlock other threads."""
+    _imp.release_lock()
+    try:
+        yield
+    finally:
+        _imp.acquire_lock()
 
 
 class _LateLoader:
@@ -160,22 +229,25 @@ def describe_guest() -> dict[str, Any]:
     import platform
 
     libc, libc_version = platform.libc_ver() if sys.platform == "linux" else ("", "")
+    distributions, imported = _distributions()
     return {
         "python": ".".join(map(str, sys.version_info[:3])),
         "system": sys.platform,
         "machine": platform.machine(),
         "glibc": libc_version if libc == "glibc" else "",
         "macos": platform.mac_ver()[0] if sys.platform == "darwin" else "",
-        "distributions": _distributions(),
+        "distributions": distributions,
+        "imported": imported,
         "layers": active_layers(),
     }
 
 
-def _distributions() -> dict[str, tuple[str, list[str]]]:
-    """The version and requirements of each that can be imported."""
+def _distributions() -> tuple[dict[str, tuple[str, list[str]]], list[str]]:
+    """The version and requirements of each that can be imported, and the names of those that have been."""
     from importlib import metadata
 
-    found = {}
+    found, imported = {}, set()
+    modules = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
     for distribution in reversed(list(metadata.distributions())):  # the first on the path wins
         with contextlib.suppress(Exception):  # broken metadata
             # An editable install points into the user's project, which a local guest cannot read.
@@ -185,7 +257,15 @@ def _distributions() -> dict[str, tuple[str, list[str]]]:
                 head = text.partition("\n\n")[0]
                 name = re.sub(r"[-_.]+", "-", _fields("Name", head)[0]).lower()
                 found[name] = _fields("Version", head)[0], _fields("Requires-Dist", head)
-    return found
+                if modules.intersection(_top_level_names(distribution)):
+                    imported.add(name)
+    return found, sorted(imported)
+
+
+def _top_level_names(distribution: Any) -> list[str]:
+    if listed := distribution.read_text("top_level.txt"):
+        return list(listed.split())
+    return re.findall(r"\n(\w+)[/.]", f"\n{distribution.read_text('RECORD')}")
 
 
 def _fields(name: str, head: str) -> list[str]:

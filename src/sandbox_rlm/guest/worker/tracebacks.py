@@ -42,6 +42,8 @@ def advice_on(error: BaseException, trace: str, inputs: Mapping[str, Any], tools
             f"Tools are plain functions. This step's calls of {', '.join(tools_called)} have already run, so repeat "
             "them only if that is safe. To run several at once, use threads.\n"
         )
+    if (module := _missing_module(error)) and (report := f"No module named {module!r}") not in trace:
+        return f"The cause: {report}.\n"  # the host looks for these words, and sends the module if it can
     is_missing = re.search("(?i)no such file|no files? found|not found|does not exist|can't open", message)
     if is_missing and (expression := next(_inputs_meant(message[:2000], inputs), None)):
         return f"That is not in the working directory. Its path is in a variable: use `{expression}`.\n"
@@ -58,6 +60,12 @@ def advice_on(error: BaseException, trace: str, inputs: Mapping[str, Any], tools
         places = f"the working directory or {os.environ.get('TMPDIR', '/tmp')}"
         return f"In this sandbox, write files under {places}, which is where tempfile puts them.\n"
     return ""
+
+
+def _missing_module(error: BaseException) -> str | None:
+    """The module whose absence a library has reported in words of its own, with `raise ... from None`."""
+    cause = error.__context__
+    return cause.name if isinstance(error, ImportError) and isinstance(cause, ModuleNotFoundError) else None
 
 
 def _inputs_meant(message: str, inputs: Mapping[str, Any]) -> Iterator[str]:
