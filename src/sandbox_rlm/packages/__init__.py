@@ -26,6 +26,7 @@ from typing import Any, TypeVar
 from packaging.requirements import Requirement
 
 from ..connection import Connection
+from ..protocol.messages import Done
 from ..protocol.stream import ProtocolError
 from ..telemetry import logger
 from ..values.codec import loads
@@ -108,13 +109,21 @@ class Packages:
                 return self._layers_for([module], guest, until)
             return self._layers_for(self._providers_of(module, guest, until), guest, until)
 
-    def after_step(self, code: str, output: str) -> str:
-        """Send the modules that a step's output reports as missing. Gives the lines to add to that output."""
-        modules = list(dict.fromkeys(_MISSING_MODULE.findall(output)))[:_MOST_MISSING]
+    def after_step(self, code: str, done: Done, is_read_by_model: bool) -> Done:
+        """Send the modules that a step's text reports as missing, and add to the text what the model should do.
+
+        What a step printed for a program to read is left as it is.
+        """
+        if done.outcome not in ("raised", "syntax") and not (is_read_by_model and done.outcome == "printed"):
+            return done
+        modules = list(dict.fromkeys(_MISSING_MODULE.findall(done.text)))[:_MOST_MISSING]
         lines = [self._send_missing(module, self._connection.deadline()) for module in modules]
         if "pip" in code and _PIP_INSTALL.search(code):
             lines.append(self._what_can_be_had())
-        return "".join(f"{line}\n" for line in dict.fromkeys(lines) if line)
+        if not any(lines):
+            return done
+        parts = filter(None, [done.text.removesuffix("\n"), *dict.fromkeys(lines)])
+        return done._replace(text="".join(f"{part}\n" for part in parts))
 
     def install_dspy(self, until: float) -> list[str]:
         """`ensure` DSPy in a sandbox that `prepare()` will copy. Gives the names of all the sandbox's layers."""
