@@ -3,9 +3,11 @@
 from .fields.paths import Directory, File
 from .fields.tables import DataFrame
 from .interpreter import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter
+from .packages.installable import COMMON_PACKAGES
 from .rlm.async_call import asyncify
 
 __all__ = [
+    "COMMON_PACKAGES",
     "DataFrame",
     "Directory",
     "E2BInterpreter",

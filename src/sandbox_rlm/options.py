@@ -14,7 +14,8 @@ from pydantic import Field, PlainValidator
 from . import backends
 from .backends.base import Backend
 from .keys import NotSaved
-from .packages import requirements
+from .packages import installable, requirements
+from .packages.installable import COMMON_PACKAGES
 from .protocol.limits import MAX_CODE
 from .transfer.files import Source, guest_path
 
@@ -65,6 +66,10 @@ def _packages(value: Any) -> list[requirements.Package]:
     return requirements.check(_list("packages", value))
 
 
+def _installable(value: Any) -> list[str]:
+    return installable.check(_list("installable", value))
+
+
 def _files(value: Any) -> dict[str, Source]:
     files: dict[str, Source] = {}
     for key, source in _dict("files", value).items():
@@ -112,6 +117,7 @@ class Options:
     network: Annotated[bool, Field(description="True or False")] = False
     env: Annotated[Mapping[str, str], PlainValidator(_env)] = dataclasses.field(default_factory=dict)
     packages: Annotated[Sequence[requirements.Package], PlainValidator(_packages)] = ()
+    installable: Annotated[Sequence[str], PlainValidator(_installable)] = COMMON_PACKAGES
     files: Annotated[Mapping[str, Source], PlainValidator(_files)] = dataclasses.field(default_factory=dict)
     setup: Annotated[str | None, PlainValidator(_setup)] = None
     output_dir: Annotated[str | os.PathLike[str] | None, PlainValidator(_output_dir)] = None

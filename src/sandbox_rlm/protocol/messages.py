@@ -96,7 +96,7 @@ class Call(NamedTuple):
 
 
 class Need(NamedTuple):
-    """An import is waiting for DSPy or its pydantic. Body: what the guest is and has."""
+    """An import is waiting for a module. Body: what the guest is and has, and whether DSPy or a value needs it."""
 
     id: int
     module: str

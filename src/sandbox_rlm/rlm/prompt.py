@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..errors import some_of
 from ..options import Options
 from ..packages import requirements
+from ..packages.installable import Installable
 
 _OPENING = "Code runs in a persistent, sandboxed CPython"
 # People copy a class's instructions onto other configurations, so this part holds for all of them.
@@ -93,6 +94,7 @@ def _facts(options: Options) -> list[_Fact]:
     seconds, packages = options.execution_timeout, requirements.names(options.packages)
     ending = "is stopped" if options.on_timeout == "interrupt" else "ends the whole run"
     added, files = _listed(sorted(packages)), _listed(sorted(map(repr, options.files)))
+    on_import = ", ".join(Installable(options.installable).names)
     return [
         _Fact("The network is ", "on." if options.network else "off.", ""),
         _Fact(
@@ -101,6 +103,11 @@ def _facts(options: Options) -> list[_Fact]:
             "Steps have no deadline.",
         ),
         _Fact("Besides what was installed already, there are these packages: ", added, "No packages were added."),
+        _Fact(
+            "These need only an import: ",
+            f"{on_import}." if on_import else None,
+            "Only what is installed can be imported.",
+        ),
         _Fact("Set for you in os.environ: ", _listed(sorted(options.env)), ""),
         _Fact("Files provided in the working directory: ", files, "The working directory began with no files."),
         _Fact("Already defined: ", _listed(_defined_by(options.setup or "")), ""),

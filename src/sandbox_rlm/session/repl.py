@@ -8,7 +8,6 @@ step only prepares the REPL, so it can be repeated. It is remembered, and every 
 loads the variables of the last finished step.
 """
 
-import ast
 import contextlib
 import dataclasses
 import itertools
@@ -78,7 +77,7 @@ class Repl:
     def __init__(self, connection: Connection, options: Options, outputs: Path | None, tree: SessionTree) -> None:
         self.connection = connection
         self._briefing = Briefing()
-        self._packages = Packages(options.packages, connection)
+        self._packages = Packages(options.packages, connection, options.installable)
         self._inputs = Inputs(connection, self._briefing.add)
         self._files = SessionFiles(connection, outputs, self._briefing)
         self._tools = ToolServer(connection, self._packages, tree)
@@ -113,8 +112,6 @@ class Repl:
                 else:
                     self._packages.install_requested(connection.start_deadline)
                     self._files.send(options.files, connection.start_deadline)
-                if options.setup:
-                    self._packages.ensure(_table_libraries_in(options.setup), connection.start_deadline)
             except (OSError, ImportError, ValueError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
             if options.setup:
@@ -192,6 +189,8 @@ class Repl:
             span.set(input_bytes=inputs.size, printed_chars=len(done.text), result_bytes=len(body))
             span.set(outcome=outcome_of(done))
             self._packages.compile_for_later_guests(done.uncompiled)
+            if not (step.is_setup or stop_reason):
+                done = self._packages.after_step(step.code, done, step.is_read_by_model)
             if done.outcome == "submitted":
                 trouble = unsaved and f"{unsaved} Then call SUBMIT again."
             else:
@@ -419,18 +418,3 @@ class Repl:
 def _quiet(options: Options) -> Options:
     """For a step of our own, which has the start's time limit and shows no output."""
     return dataclasses.replace(options, on_output=None, execution_timeout=options.start_timeout, on_timeout="interrupt")
-
-
-def _table_libraries_in(source: str) -> list[str]:
-    """Those that the `setup` option imports. A table would bring them, but only after it has run."""
-    try:
-        statements = ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError):  # the guest is the judge of that
-        return []
-    modules: list[str] = []
-    for statement in statements:
-        if isinstance(statement, ast.Import):
-            modules += [alias.name for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom) and statement.module:
-            modules.append(statement.module)
-    return sorted({module.partition(".")[0] for module in modules} & {"pandas", "pyarrow", "numpy"})
