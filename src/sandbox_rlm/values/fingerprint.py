@@ -1,18 +1,20 @@
 """Tells whether a value has changed, without keeping a copy of it.
 
-Pickling is the fastest walk that tells 1 from 1.0 and True. The pickle is only hashed, and never loaded.
+Theory of operation. `take` hashes the value's pickle, because pickling is the fastest walk that tells 1 from 1.0 and
+True. The pickle is never kept or loaded. It does not show which parts are one object: `[[0], [0]]` and `[[0]] * 2` have
+the same fingerprint, yet behave differently at the next assignment. `of_identities` tells those apart.
 """
 
 import _pickle  # the `pickle` module would add a few milliseconds to every start
-from collections.abc import Callable, Iterable
-from itertools import chain, compress, islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from .codec import LEAVES
-from .plain import Tagged, is_a, is_table
+from .plain import Tagged, is_a
 from .refusal import TooLarge
 
-_UNCHANGEABLE = frozenset({*LEAVES, float, bool, type(None)}) - {bytearray}
+_IMMUTABLE = frozenset({*LEAVES, float, bool, type(None)}) - {bytearray}
 _AT_ONCE = 4096
 
 
@@ -40,32 +42,33 @@ def take(value: Any, simplify: Callable[[Any], Any], longest: float, spare_text:
 
 
 def of_identities(value: Any) -> int:
-    """A number that changes if a changeable part of `value` is replaced, even by an equal one.
+    """A number that changes if a mutable part of `value` is replaced, even by an equal one.
 
-    `value` must have a fingerprint, which shows that the walk will end. It takes many parts at a time, so that the
-    work on each is done in C.
+    `value` must have a fingerprint, which shows that it does not contain itself.
     """
     digest, pending = 0, [iter([value])]
     while pending:
-        if not (parts := list(islice(pending[-1], _AT_ONCE))):
-            pending.pop()
-        elif kinds := set(map(type, parts)) - _UNCHANGEABLE:
-            parts = list(compress(parts, map(kinds.__contains__, map(type, parts))))
+        if parts := list(islice(pending[-1], _AT_ONCE)):
             digest = hash((digest, *map(id, parts)))
-            pending.append(chain.from_iterable(_contents(parts, kinds)))
+            pending.append(_mutable_items(parts))
+        else:
+            pending.pop()
     return digest
 
 
-def _contents(parts: list[Any], kinds: set[type]) -> Iterable[Iterable[Any]]:
-    if kinds == {dict}:
-        return map(dict.values, parts)
-    return parts if kinds <= {list, tuple} else map(_contents_of_one, parts)
+def _mutable_items(parts: list[Any]) -> Iterator[Any]:
+    """This loop sees every item of an input after every step, so lists and dicts make no further call."""
+    for part in parts:
+        kind = type(part)
+        for item in part.values() if kind is dict else part if kind is list else _items_of(part):
+            if type(item) not in _IMMUTABLE:
+                yield item
 
 
-def _contents_of_one(part: Any) -> Any:
-    if isinstance(part, (dict, list, tuple)):
-        return part.values() if isinstance(part, dict) else part
-    if is_table(part):
+def _items_of(part: Any) -> Iterable[Any]:
+    if isinstance(part, tuple):
+        return part
+    if is_a(part, "pandas", "DataFrame", "Series"):
         columns = [part] if part.ndim == 1 else [column for _, column in part.items()]
         return chain.from_iterable(column.to_numpy() for column in columns if column.dtype == object)
     return part.flat if is_a(part, "numpy", "ndarray") and part.dtype == object else ()
@@ -106,4 +109,4 @@ class _TextSparingPickler(_Pickler):
 
 
 class _Reduced:
-    pass
+    """Stands in the pickle for the class of each value that `reducer_override` has simplified."""
