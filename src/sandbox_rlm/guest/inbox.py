@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ..values import codec
+from ..values import batches, codec
 
 _MANY_OBJECTS = 20_000
 
@@ -18,18 +18,14 @@ class Inbox:
         self.directory = directory
 
     def value(self, body: bytes, pieces: list[str]) -> Any:
+        """The value in an answer from the host. Its pieces are deleted."""
         if not pieces:
-            return codec.loads(body)
-        data = bytearray()
+            return batches.Reader(self.open(codec.loads(body))).read()
         try:
-            for piece in pieces:
-                data += self._read(piece)
+            with self.open(pieces) as file, collector_paused():
+                return batches.Reader(file).read()
         finally:
             self.discard(pieces)
-        text = data.decode()
-        del data  # at most two copies at a time: a guest may have little memory
-        with collector_paused():
-            return codec.loads(text)
 
     def open(self, source: bytes | list[str]) -> IO[bytes]:
         """Bytes that came in a message, or pieces, as one file. The pieces stay."""
@@ -75,6 +71,8 @@ def collector_paused() -> Iterator[None]:
 
 
 class _Chain(io.RawIOBase):
+    """Chunks of bytes as one file. It holds one chunk at a time."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
         self._current = io.BytesIO()

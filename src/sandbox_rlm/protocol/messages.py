@@ -1,6 +1,6 @@
 """The messages. Each is one line of JSON: `[[<kind>, <its fields in order>],<tab><body>]`.
 
-The body is a value as `values.dumps` writes it. A raw tab occurs nowhere else in the line, so the reader can route
+The body is a value as `codec.dumps` writes it. A raw tab occurs nowhere else in the line, so the reader can route
 a message by its fields and leave a large body for the thread that wants it.
 """
 
@@ -76,7 +76,10 @@ class Discard(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """To any message with an `id`. Body: the result or the error, unless it was uploaded as `pieces`."""
+    """To any message with an `id`. Body: the result or the error.
+
+    The host writes that as batches, which are either the body's bytes or uploaded as `pieces`.
+    """
 
     id: int
     failed: bool

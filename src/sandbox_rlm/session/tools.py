@@ -15,9 +15,9 @@ from ..packages import Packages
 from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
 from ..protocol.messages import LEFT_FROM_EARLIER_TURN, Answer, Call, Need, encode
 from ..protocol.stream import ProtocolError
-from ..transfer import uploads
-from ..values import errors, host
-from ..values.codec import loads
+from ..transfer.uploads import inline_or_upload
+from ..values import batches, errors, host
+from ..values.codec import dumps, loads
 from . import async_tools
 from .nesting import NestedCalls, SessionTree
 from .step import FIRST_WORKER, Step, Tool
@@ -98,8 +98,8 @@ class ToolServer:
             calls.async_tools.adopt_from_this_context()
             try:
                 with calls.slots:
-                    failed, body, pieces = self._result_of(work, name, tool)
-                self._connection.call(send, Answer(id, failed, pieces), body)
+                    failed, inline, pieces = self._result_of(work, name, tool)
+                self._connection.call(send, Answer(id, failed, pieces), dumps(inline))
             except Exception as error:
                 self._connection.fail(error)
             except BaseException as error:
@@ -121,15 +121,16 @@ class ToolServer:
 
     def _result_of(self, work: Callable[[], Any], name: str, tool: Tool | None) -> tuple[bool, bytes, list[str]]:
         try:
-            failed, body = False, host.dumps(work(), name)
+            failed, result = False, host.in_batches(work(), name)
         except (Ended, ProtocolError):
             raise
         except Exception as error:
-            failed, body = True, _encode_error(error, tool)
+            failed, result = True, _encode_error(error, tool)
         try:
-            return failed, *uploads.wrap([body], self._connection)
+            return failed, *inline_or_upload(result, self._connection)
         except OSError as error:
-            return True, _encode_error(OSError(error.errno, f"{name} could not be sent. {error.strerror}"), tool), []
+            unsent = OSError(error.errno, f"{name} could not be sent. {error.strerror}")
+            return True, *inline_or_upload(_encode_error(unsent, tool), self._connection)
 
     def _call(self, call: Call, body: bytes, step: Step) -> Any:
         if call.turn != step.turn:
@@ -153,6 +154,6 @@ def _arguments(call: Call, body: bytes) -> tuple[list[Any], dict[str, Any]]:
     return arguments[:positional], dict(zip(call.keywords, arguments[positional:], strict=True))
 
 
-def _encode_error(error: Exception, tool: Tool | None) -> bytes:
+def _encode_error(error: Exception, tool: Tool | None) -> batches.Writer:
     known = tool.secrets(error) if tool else []
-    return errors.dumps(error, redact=lambda text: keys.redact(text, known))
+    return host.in_batches(errors.describe(error, redact=lambda text: keys.redact(text, known)), "the error")

@@ -2,7 +2,11 @@
 
 Theory of operation. Each time that an input is encoded it gets a new version. A step names the versions that it needs,
 and says where to read those that the worker may not have met: in the message itself if they are small, or else in
-pieces on the guest's disk. The pieces stay there, so a worker can renew an input, and a new worker needs no upload.
+pieces on the guest's disk. The pieces stay there, so a worker can reset an input, and a new worker needs no upload.
+
+An input's *mark* tells whether it has changed since it was sent. Text and bytes are their own mark, and any other value
+has a fingerprint. A `File` is written as the path of its copy in the guest, so marking or encoding one sends the file
+(see session/field_files.py).
 """
 
 import contextlib
@@ -15,18 +19,16 @@ from typing import Any, NoReturn
 
 from ..connection import Connection
 from ..errors import Ended, StepFailed
-from ..protocol.limits import MAX_INPUTS, KiB, MiB
+from ..protocol.limits import MAX_INPUTS, MiB
 from ..protocol.messages import NO_BODY, Done
 from ..telemetry import logger
 from ..values import batches, fingerprint, host, plain
 from ..values.codec import Packer, dumps
 from ..values.refusal import TooLarge, Unsendable
-from .uploads import ChunkedUpload
+from .uploads import LARGEST_INLINE, inline_or_upload
 
-_LARGEST_INLINE = 64 * KiB
-_MOST_INLINE = 8 * MiB  # in all
-_PIECE = 1536 * KiB  # many calls may be sending at once, and each holds a few pieces
-_QUICK_PICKLE = 32 * MiB
+_MOST_INLINE = 8 * MiB  # for all inputs together
+_QUICK_PICKLE = 32 * MiB  # a value with a longer pickle is checked against the limits before it is fingerprinted
 _LONGEST_PICKLE = 8 * MAX_INPUTS  # it can be several times as long as the JSON
 _ATTEMPTS = 3
 
@@ -36,7 +38,8 @@ class _Sent:
     version: int
     mark: object  # equal only for values that would arrive the same
     size: int
-    source: bytes | list[str]
+    inline: bytes
+    pieces: list[str]
 
 
 @dataclass
@@ -75,7 +78,9 @@ class Inputs:
         for name, (mark, encoded) in new.items():
             self._drop(name)
             try:
-                self._sent[name] = _Sent(next(self._versions), mark, encoded.size, self._store(encoded))
+                room = _MOST_INLINE - sum(len(sent.inline) for sent in self._sent.values())
+                inline, pieces = inline_or_upload(encoded, self._connection, room)
+                self._sent[name] = _Sent(next(self._versions), mark, encoded.size, inline, pieces)
             except OSError as error:
                 offer.unsent[name] = str(error.strerror)
         sources = {}
@@ -83,13 +88,14 @@ class Inputs:
             sent = self._sent.get(name)
             offer.versions[name] = sent.version if sent else 0
             if sent and sent.version not in self._known_to_worker:
-                sources[name] = sent.source
+                sources[name] = sent.pieces or sent.inline
         if sources:
             offer.body = host.dumps(sources, "the inputs")
-        self.forget_worker()  # until the step's result comes
+        self.forget_worker()  # what it knows is uncertain until the step's result comes
         return offer
 
     def settle(self, offer: Offer, done: Done) -> None:
+        """After a step: note which inputs the worker now knows, and which must be uploaded again."""
         if done.outcome != "not run":
             self._known_to_worker = set(offer.versions.values())
         for name, reason in (done.lacking_inputs or {}).items():
@@ -161,18 +167,9 @@ class Inputs:
             "Or pass the data as a file, which code can read in parts."
         )
 
-    def _store(self, encoded: batches.Writer) -> bytes | list[str]:
-        inline = sum(sent.size for sent in self._sent.values() if isinstance(sent.source, bytes))
-        if encoded.size <= min(_LARGEST_INLINE, _MOST_INLINE - inline):
-            return b"".join(encoded.chunks())
-        upload = ChunkedUpload(self._connection, "data", self._connection.deadline(), _PIECE)
-        for chunk in encoded.chunks():
-            upload.write(chunk)
-        return upload.finish()
-
     def _drop(self, name: str) -> None:
-        if (sent := self._sent.pop(name, None)) and isinstance(sent.source, list):
-            self._connection.discard(sent.source)
+        if (sent := self._sent.pop(name, None)) and sent.pieces:
+            self._connection.discard(sent.pieces)
 
 
 def are_trivial(variables: Mapping[str, Any]) -> bool:
@@ -182,14 +179,14 @@ def are_trivial(variables: Mapping[str, Any]) -> bool:
         raise Unsendable(value, "it may need a package or a file")
 
     try:
-        dumps(list(variables.values()), limit=_LARGEST_INLINE, simplify=refuse)
+        dumps(list(variables.values()), limit=LARGEST_INLINE, simplify=refuse)
     except (Unsendable, RuntimeError):  # the second if another thread is changing one
         return False
     return True
 
 
 def _is_unchanged(value: Any, mark: object) -> bool:
-    if isinstance(mark, fingerprint.Fingerprint):  # one that has grown has changed, so the walk stops there
+    if isinstance(mark, fingerprint.Fingerprint):  # a longer pickle is a change, so the walk stops at the old length
         return fingerprint.take(value, host.simplify, mark.length) == mark
     return type(value) is type(mark) and type(value) in (str, bytes) and value == mark
 
@@ -217,7 +214,7 @@ def _mark(value: Any) -> object:
         raise TooLarge(MAX_INPUTS)
     if mark := fingerprint.take(value, host.simplify, _QUICK_PICKLE):
         return mark
-    Packer(MAX_INPUTS, host.simplify, keeps_large_bytes=True).pack(value, 0)  # refuses what would take for ever
+    Packer(MAX_INPUTS, host.simplify, keeps_large_bytes=True).pack(value, 0)  # raises for a value past the limits
     return fingerprint.take(value, host.simplify, _LONGEST_PICKLE)
 
 

@@ -4,28 +4,33 @@ import collections
 import time
 import uuid
 import zlib
-from collections.abc import Sequence
 
 from ..connection import Connection
 from ..lifecycle import Pending
 from ..protocol.limits import KiB, MiB
-from ..protocol.messages import NO_BODY
 from ..telemetry import logger
+from ..values import batches
 
 PIECE = 4 * MiB
-_LARGEST_INLINE = 64 * KiB
+LARGEST_INLINE = 64 * KiB
+_PIECE_OF_A_VALUE = 1536 * KiB  # many calls may be sending at once, and each holds a few pieces
 _UPLOADS_AT_ONCE = 3
 _QUIET_SECONDS = 30  # an upload that takes longer is worth a warning
 
 
-def wrap(chunks: Sequence[bytes], connection: Connection) -> tuple[bytes, list[str]]:
-    """A message's body and pieces: the data itself if it is small, or else the names it was uploaded under."""
-    if sum(map(len, chunks)) <= _LARGEST_INLINE:
-        return b"".join(chunks), []
-    upload = ChunkedUpload(connection, "data", connection.deadline())
-    for chunk in chunks:
+def inline_or_upload(
+    value: batches.Writer, connection: Connection, room: int = LARGEST_INLINE
+) -> tuple[bytes, list[str]]:
+    """A small value's bytes, for a message with this much `room`, or else the names of its uploaded pieces.
+
+    The other of the two is empty. It raises `OSError` if the guest's disk is full.
+    """
+    if value.size <= min(room, LARGEST_INLINE):
+        return b"".join(value.chunks()), []
+    upload = ChunkedUpload(connection, "data", connection.deadline(), _PIECE_OF_A_VALUE)
+    for chunk in value.chunks():
         upload.write(chunk)
-    return NO_BODY, upload.finish()
+    return b"", upload.finish()
 
 
 class ChunkedUpload:

@@ -1,8 +1,9 @@
-"""A value as a stream of batches, so that neither side ever holds a large one twice.
+"""An input or a tool's result as a stream of batches, so that neither side ever holds a large one twice.
 
 Theory of operation. Each record is a letter, a length, a newline and that many bytes. A small value is one record of
 JSON. Long text and bytes are one record each, as they are. A large list or dict opens, is filled from records that
-hold a run of its small items or else one large item, and closes.
+hold a run of its small items or else one large item, and closes. Only the host writes this format, so the reader
+checks nothing.
 """
 
 import codecs
@@ -38,6 +39,7 @@ class Writer:
             yield from _encoded(part) if isinstance(part, str) else [part]
 
     def _add(self, node: Any, size: int) -> None:
+        """`size` is 0 unless the node is one of the large parts."""
         kind = type(node)
         if not size or kind not in (str, list, dict, *codec.BINARY):
             self._record(_VALUE, self._write_json(node))
@@ -56,6 +58,7 @@ class Writer:
             self._record(_END, b"tagged" if kind is dict and codec.TAG in node else b"")
 
     def _add_items(self, node: Any, at_once: int) -> None:
+        """Small items go `at_once` to a record, and each large one is added by itself."""
         is_dict = type(node) is dict
         entries = iter(node.items() if is_dict else node)
 
@@ -86,9 +89,9 @@ def _encoded(text: str) -> Iterator[bytes]:
 
 
 class Reader:
-    def __init__(self, file: IO[bytes], expect: Callable[[int], None]) -> None:
+    def __init__(self, file: IO[bytes], expect: Callable[[int], None] = lambda size: None) -> None:
         """`expect` hears how many bytes are about to be read, and may raise `MemoryError`."""
-        self.is_ascii = True
+        self.is_ascii = True  # of all the text read so far
         self._file, self._expect = file, expect
 
     def read(self) -> Any:
@@ -134,8 +137,7 @@ class Reader:
         text, decoder = "", codecs.getincrementaldecoder("utf-8")()
         for start in range(0, length, _BATCH):
             self._expect(size := min(_BATCH, length - start))
-            text += decoder.decode(
-                self._file.read(size)
-            )  # CPython grows it in place, where a join would need twice the room
+            # CPython grows the string in place, where a join would need twice the room.
+            text += decoder.decode(self._file.read(size))
         self.is_ascii &= text.isascii()
         return text

@@ -12,7 +12,8 @@ from . import codec
 from .refusal import Unsendable
 
 
-def dumps(error: Exception, redact: Callable[[str], str]) -> bytes:
+def describe(error: Exception, redact: Callable[[str], str]) -> dict[str, Any]:
+    """The arguments for `rebuild`. A built-in exception keeps its `args`, unless they hold a secret."""
     kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind.__name__ != "ExceptionGroup"]
     base = next(kind for kind in kinds if getattr(builtins, kind.__name__, None) is kind)
     name = "TypeError" if isinstance(error, Unsendable) else type(error).__name__
@@ -20,10 +21,10 @@ def dumps(error: Exception, redact: Callable[[str], str]) -> bytes:
     described = {"name": name, "base": base.__name__, "message": redact(message)[:MAX_PRINTED], "args": None}
     if type(error) is base:
         with contextlib.suppress(Unsendable):
-            exact = codec.dumps(described | {"args": error.__reduce__()[1]})
-            if redact(exact.decode()) == exact.decode():
-                return exact
-    return codec.dumps(described)
+            exact = described | {"args": error.__reduce__()[1]}
+            if redact(text := codec.dumps(exact).decode()) == text:
+                return dict(codec.loads(text))  # just what was searched for secrets
+    return described
 
 
 def rebuild(name: str, base: str, message: str, args: list[Any] | None) -> Exception:

@@ -8,7 +8,8 @@ from typing import Any
 import pydantic_core
 
 from ..protocol.limits import MAX_INPUTS
-from . import codec, plain
+from . import batches, codec, plain
+from .refusal import Unsendable
 
 # A fixed list, because pydantic-core would also drain an iterator or an open file.
 _TEXT_LEAVES = (
@@ -34,6 +35,15 @@ def simplify(value: Any) -> Any:
 
 def dumps(value: Any, name: str, limit: int = MAX_INPUTS) -> bytes:
     return codec.dumps(value, name, limit, simplify, write_json)
+
+
+def in_batches(value: Any, name: str) -> batches.Writer:
+    """An input or a tool's result. Raises `Unsendable`, which calls the value `name`."""
+    try:
+        return batches.Writer(value, MAX_INPUTS, simplify, write_json)
+    except Unsendable as refusal:
+        refusal.name = name
+        raise
 
 
 def write_json(packed: Any) -> bytes:

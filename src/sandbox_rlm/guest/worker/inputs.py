@@ -1,9 +1,9 @@
 """Gives every step its inputs as the host sent them, while holding only one copy of each.
 
 Theory of operation. The original of a large input stays on disk. After each step a fingerprint shows whether the live
-value was changed, and only then is it let go and read again. To put an equal object in a part's place is a change too,
-since that object may be shared. If there is no room to read it again, the step runs without the input, so that it can
-free some memory. It never runs with a changed one.
+value was changed, and only then is it dropped and read again. Replacing a part with an equal object counts as a change,
+since the new object may be shared with something else. If there is no memory to read an input again, the step runs
+without it, so that it can free some. A step never runs with a changed input.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class _Input:
 
     def read(self, inbox: Inbox, gauge: Gauge) -> None:
         with inbox.open(self.source) as file, collector_paused():
-            reader = batches.Reader(file, _Allowance(gauge).expect)
+            reader = batches.Reader(file, _MemoryGuard(gauge).expect)
             value = reader.read()
         self._is_ascii = reader.is_ascii
         if type(value) not in _UNCHANGEABLE:
@@ -85,18 +85,17 @@ class Inputs:
         if "gone" in self.lacking.values():
             raise FileNotFoundError("an input's copy on disk has been deleted")
 
-    def review(self) -> tuple[list[str], bool]:
-        """After a step: the inputs that it assigned or changed, and whether any may have changed in place."""
+    def review(self) -> list[str]:
+        """After a step: the names of the inputs that it assigned or changed."""
         self._may_change_between_steps = threading.active_count() > self._our_threads
-        altered, changed_in_place = [], False
+        altered = []
         for name, held in self._inputs.items():
             if held.value is _ABSENT:
                 continue
             was_assigned = self._namespace.get(name, _ABSENT) is not held.value
             if held.drop_if_changed() or was_assigned:
                 altered.append(name)
-            changed_in_place |= held.value is _ABSENT
-        return altered, changed_in_place
+        return altered
 
     def _read(self, name: str, held: _Input) -> None:
         try:
@@ -109,7 +108,7 @@ class Inputs:
             self.lacking[name] = error.reason if isinstance(error, Unsendable) else repr(error)
 
 
-class _Allowance:
+class _MemoryGuard:
     """Stops a read before the kernel would kill the worker for it."""
 
     def __init__(self, gauge: Gauge) -> None:
@@ -128,7 +127,7 @@ class _Allowance:
 
 
 def _simplify(value: Any) -> Any:
-    """Only for what an input can hold as it arrives. Anything else is a change."""
+    """It knows only the types that an input can arrive with. Any other type means that a step put it there."""
     if plain.is_a(value, "numpy", "ndarray"):
         return plain.write_table(value)
     if plain.is_a(value, "pathlib", "PurePath"):

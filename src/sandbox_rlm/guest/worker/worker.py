@@ -81,7 +81,7 @@ class Worker:
         outputs = self._outputs.fingerprint(step.keeps_outputs)
         if step.keeps_outputs:
             outcome, text, body = self._outputs.with_note_on_strays(outcome, text, body)
-        altered, _ = self._inputs.review()
+        altered = self._inputs.review()
         uncompiled, lacking = self._importer.take_uncompiled(), self._inputs.lacking
         must_save = step.checkpoint and outcome != "not run"
         done = Done(step.step, outcome, _clipped(text), outputs, uncompiled, altered, lacking, must_save)
