@@ -35,14 +35,21 @@ class DiskFull(BackendError):
 
 @dataclass(frozen=True)
 class VolumeClaim:
-    """A value for `mounts` on Kubernetes: a PersistentVolumeClaim in the sandbox's namespace, or a path inside one."""
+    """A value for `mounts` on Kubernetes: a PersistentVolumeClaim in the sandbox's namespace, or a path inside one.
+
+    Nothing in a claim can be hidden, so a credential in it stops the start, unless a pattern in `include` matches it.
+    """
 
     name: str
     sub_path: str = ""
+    include: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and isinstance(self.sub_path, str)):
             raise TypeError("A VolumeClaim's name and sub_path must be strings.")
+        if not isinstance(self.include, (list, tuple)) or not all(isinstance(each, str) for each in self.include):
+            raise TypeError('include must be a list of patterns, such as ["*.env"].')
+        object.__setattr__(self, "include", tuple(self.include))
         if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", self.name):
             raise ValueError(f"{self.name!r} is not a claim's name. `kubectl get pvc` lists them.")
         if self.sub_path.startswith("/") or ".." in self.sub_path.split("/"):

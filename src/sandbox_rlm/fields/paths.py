@@ -16,6 +16,7 @@ from ..session.field_files import FieldFiles
 from ..transfer.sources import HostPath, select
 from ..values.plain import Tagged
 from ..values.refusal import Unsendable
+from . import pictures
 
 _MOST_NAMES = 20
 
@@ -79,7 +80,7 @@ class _Field(HostPath):
 
 
 class File(_Field):
-    """A file on the host. Code in the sandbox gets a `pathlib.Path` to its own copy."""
+    """A file on the host. Code in the sandbox gets a `pathlib.Path` to its own copy, or into a mount that holds it."""
 
     _is_folder = False
 
@@ -99,9 +100,13 @@ class File(_Field):
     def __str__(self) -> str:
         return f"{self!r}, a pathlib.Path in the sandbox"
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """In a notebook, a picture is shown as itself."""
+        return pictures.for_notebook(self.path)
+
 
 class Directory(_Field):
-    """A directory on the host. Code in the sandbox gets a `pathlib.Path` to its own copy.
+    """A directory on the host. Code in the sandbox gets a `pathlib.Path` to its own copy, or into a mount that has it.
 
     Credentials and virtual environments stay behind. Of a git repository, the copy has what a clone would have, and
     the uncommitted work. `exclude` has patterns of more to leave behind, such as "*.log" or "data/raw", and `include`

@@ -21,6 +21,7 @@ from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES
 from ..protocol.listing import FOLDER, Listing
 from ..protocol.stream import ProtocolError
 from ..transfer import files, git_folders, mirror
+from ..transfer.mounts import Mounts
 from ..transfer.outputs import Outputs
 from ..transfer.sources import HostPath, Item, joined, select
 
@@ -40,6 +41,7 @@ class FieldFiles:
         self, connection: Connection, outputs: Outputs, on_held_back: Callable[[dict[str, str]], None]
     ) -> None:
         self._connection, self._outputs, self._on_held_back = connection, outputs, on_held_back
+        self.mounts = Mounts({}, {}, None)  # set during the start
         self._lock = threading.Lock()
         self._step_thread: threading.Thread | None = None
         self._turn = 0
@@ -60,6 +62,11 @@ class FieldFiles:
         if not (current := reference and reference()):
             raise ValueError(_NO_SANDBOX)
         return current
+
+    @property
+    def inputs(self) -> dict[str, HostPath]:
+        """The inputs of this call that the guest has, by their path there."""
+        return {path: source for source, path in self._inputs.copy().items()}
 
     def begin_step(self, turn: int) -> None:
         _current.set(weakref.ref(self))
@@ -91,7 +98,7 @@ class FieldFiles:
         return any(_is_within(path, top) or top == "." for top in list(self._fetched))
 
     def send(self, source: HostPath) -> str:
-        """The path of its copy in the guest. An input is looked at once in a call, and anything else every time.
+        """Its path in the guest. An input is looked at once in a call, and anything else every time.
 
         It raises `StepFailed` for what code in the guest can mend, and can then be repeated.
         """
@@ -122,9 +129,11 @@ class FieldFiles:
 
     def _send_unless_there(self, source: HostPath, must_be_untouched: bool) -> str:
         name, connection = source.path.name or "root", self._connection
-        items = list(select(source, name))
-        key = source, hash(tuple(item.version for item in items)), must_be_untouched
         try:
+            if mounted := self.mounts.path_of(source, connection, must_be_untouched):
+                return mounted
+            items = list(select(source, name))
+            key = source, hash(tuple(item.version for item in items)), must_be_untouched
             if key in self._sent:
                 path, as_sent = self._sent[key]
                 if self._is_still_there(path, as_sent):
@@ -150,6 +159,7 @@ class FieldFiles:
         match self._connection.ask("locate", text, until=self._connection.deadline()):
             case [str(absolute), str(path)]:
                 listing = mirror.ask_for_listing(self._connection, absolute, thorough=True)
+                listing = self.mounts.without_hidden(path, listing)
             case _:
                 raise ProtocolError("a malformed path")
         if "" not in listing:

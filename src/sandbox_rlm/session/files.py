@@ -9,9 +9,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..connection import Connection
+from ..errors import some_of
 from ..protocol.messages import Done
 from ..telemetry import logger
 from ..transfer import files
+from ..transfer.mounts import EXCLUDED, HISTORY, Mounts
 from ..transfer.outputs import Outputs
 from ..transfer.sources import IGNORED, LOCAL_TO_GIT
 from .briefing import Briefing
@@ -19,7 +21,7 @@ from .field_files import FieldFiles
 from .step import Step
 
 _MOST_NAMES = 10
-_EXPECTED = (IGNORED, LOCAL_TO_GIT)
+_EXPECTED = (IGNORED, LOCAL_TO_GIT, EXCLUDED, HISTORY)
 _MOST_PARTS_SEARCHED = 1000
 _LONGEST_ANSWER_SEARCHED = 100_000
 _may_name_a_file = re.compile(r"\S\.\d?[A-Za-z]").search
@@ -31,12 +33,21 @@ class SessionFiles:
         self.fields = FieldFiles(connection, self.outputs, functools.partial(_report_held_back, briefing))
         self._connection, self._briefing = connection, briefing
         self.held_back: dict[str, str] = {}
-        self._has_said_not_kept = False
+        self._has_sent_files = self._has_said_not_kept = False
 
     def send(self, sources: Mapping[str, files.Source], until: float) -> None:
         folders = ["outputs"] if self.outputs.directory else []
         self.held_back = files.send(sources, self._connection, until, folders)
+        self._has_sent_files = bool(sources)
         _report_held_back(self._briefing, self.held_back)
+
+    def mount(self, mounts: Mounts, until: float) -> None:
+        """After `send`, whose directories may hold the folder that a mount goes in."""
+        mounts.attach(self._connection, until, may_collide=self._has_sent_files)
+        self.fields.mounts = mounts
+        _report_held_back(self._briefing, mounts.hidden)
+        if mounts.has_covers:
+            self._briefing.add("What is left out of a mount is still listed there, but is empty or cannot be opened.")
 
     def after_step(self, step: Step, done: Done) -> str | None:
         """Save the step's outputs. Gives the trouble with them, if any."""
@@ -68,7 +79,7 @@ class SessionFiles:
             at_risk, fix = list(dict.fromkeys([*self.fields.take_named(), *names])), "set output_dir"
         if lost := [name for name in at_risk if not self.fields.has_fetched(name)]:
             advice = f"To keep such files, {fix}, or give the signature a File output."
-            logger.warning("The sandbox was deleted with %s in it. %s", files.some_of(lost), advice)
+            logger.warning("The sandbox was deleted with %s in it. %s", some_of(map(repr, lost)), advice)
         self.outputs.forget()
 
 
@@ -96,5 +107,4 @@ def tell_of_held_back(briefing: Briefing, held_back: dict[str, str]) -> None:
     """Only some are named, so what is unexpected or near the top comes first."""
     in_order = sorted(held_back.items(), key=lambda pair: (pair[1] in _EXPECTED, pair[0].count("/")))
     if named := [f"{name!r} ({why})" for name, why in in_order]:
-        rest = f" and {len(named) - _MOST_NAMES} more" if named[_MOST_NAMES:] else ""
-        briefing.add(f"Left out of your files on purpose: {', '.join(named[:_MOST_NAMES])}{rest}.")
+        briefing.add(f"Left out of your files on purpose: {some_of(named, _MOST_NAMES)}.")

@@ -18,13 +18,15 @@ _NAMES = """
     .docker/config.json .config/gcloud .config/gh .cargo/credentials* .gem/credentials .m2/settings.xml
     huggingface/token huggingface/stored_tokens
 """
-_is_credential = re.compile("|".join(f"(?:.*/)?{fnmatch.translate(name)}" for name in _NAMES.split())).match
+NAME_PATTERN = "|".join(f"(?:.*/)?{fnmatch.translate(name)}" for name in _NAMES.split())
+_is_credential = re.compile(NAME_PATTERN).match
 _is_example = re.compile(r"(^|[._-])(example|sample|template|dist)([._-]|$)").search
 
 # A .pem may be a public certificate and a .key a presentation, so for these the contents decide.
-_MAY_HOLD_A_KEY = ("", ".pem", ".key", ".p8", ".asc", ".json", ".priv")
-_LARGEST_KEY_FILE = 32 * KiB
-_has_private_key = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----[^.]{0,200}?[A-Za-z0-9+/]{40}").search
+MAY_HOLD_A_KEY = ("", ".pem", ".key", ".p8", ".asc", ".json", ".priv")
+LARGEST_KEY_FILE = 32 * KiB
+KEY_PATTERN = rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----[^.]{0,200}?[A-Za-z0-9+/]{40}"
+_has_private_key = re.compile(KEY_PATTERN).search
 
 # Without these git still does everything but reach a private remote.
 _GIT_RECORD = re.compile(r"(^|/)[^/]*\.git/((modules|worktrees)/.*/)?(config(\.worktree)?|FETCH_HEAD|logs/.*)$")
@@ -39,7 +41,7 @@ def is_named_as_credential(path: Path) -> bool:
 
 
 def holds_private_key(path: Path, size: int) -> bool:
-    is_candidate = 0 < size <= _LARGEST_KEY_FILE and path.suffix.lower() in _MAY_HOLD_A_KEY
+    is_candidate = 0 < size <= LARGEST_KEY_FILE and path.suffix.lower() in MAY_HOLD_A_KEY
     return is_candidate and bool(_has_private_key(path.read_bytes()))
 
 

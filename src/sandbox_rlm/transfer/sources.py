@@ -22,7 +22,7 @@ from .repositories import Clone, GitError, Repository
 
 IGNORED = "ignored by git"
 LOCAL_TO_GIT = "only its stashes, reflogs, hooks and settings"
-_CREDENTIALS, _PRIVATE_KEY = "credentials", "a private key"
+CREDENTIALS, _PRIVATE_KEY = "credentials", "a private key"
 _JUNCTION = 0xA0000003  # a link to a folder on Windows, which `lstat` calls a folder
 
 
@@ -39,7 +39,7 @@ class HostPath:
         return str(self.path)
 
     def is_excluded(self, name: str) -> bool:
-        return _matches_any(name, self.exclude)
+        return matches_any(name, self.exclude)
 
 
 class Item(NamedTuple):
@@ -127,7 +127,7 @@ def joined(top: str, below: str) -> str:
 def why_held_back(path: Path) -> str | None:
     """By its own name and contents, whatever git says of it."""
     if credentials.is_named_as_credential(path):
-        return _CREDENTIALS
+        return CREDENTIALS
     if not path.exists():
         return None
     status = path.stat()
@@ -162,7 +162,7 @@ class _Selection:
             return item, around if item.is_folder else None
         item, repository = Item(name, path, path.lstat()), around.repository
         in_repository = name.removeprefix(around.top).removeprefix("/")
-        is_included = _matches_any(name, self._source.include)
+        is_included = matches_any(name, self._source.include)
         if repository and in_repository.lower() == ".git":
             return self._git_folder(item, repository, around, is_included)
         is_tracked = bool(repository and repository.tracks(in_repository))
@@ -175,14 +175,14 @@ class _Selection:
             why = around.held_back or why_held_back(path)
 
         if stat.S_ISLNK(item.status.st_mode) or getattr(item.status, "st_reparse_tag", 0) == _JUNCTION:
-            if is_committed and is_inner_link(name, target := _text_of_link(path)):
+            if is_committed and is_inner_link(name, target := text_of_link(path)):
                 return item._replace(link=target), None
             item = item._replace(held_back=why) if why else self._link(item, is_included)
             if item.held_back or item.link:
                 return item, None
             around = _Surroundings(around.ancestors)  # what it leads to is no part of this repository
         elif why and item.is_folder and (is_committed or any(self._included_in(item, self._source.include))):
-            around = around._replace(held_back=None if is_committed and why != _CREDENTIALS else why)
+            around = around._replace(held_back=None if is_committed and why != CREDENTIALS else why)
         elif why and repository and is_committed and stat.S_ISREG(item.status.st_mode):
             committed = repository.committed_if_changed(in_repository, path)
             why = None if committed is None else "only its uncommitted changes"
@@ -220,9 +220,9 @@ class _Selection:
                 name = joined(around.top, below := "/".join(parts[:depth]))
                 if self._source.is_excluded(name):
                     return True
-                is_secret = why_held_back(item.path.parent / below) in (_CREDENTIALS, _PRIVATE_KEY)
-                if is_secret and not _matches_any(name, self._source.include):
-                    return not _matches_any(joined(around.top, in_repository), self._source.include)
+                is_secret = why_held_back(item.path.parent / below) in (CREDENTIALS, _PRIVATE_KEY)
+                if is_secret and not matches_any(name, self._source.include):
+                    return not matches_any(joined(around.top, in_repository), self._source.include)
             return False
 
         inside = _Surroundings(around.ancestors) if item.is_folder else None
@@ -242,7 +242,7 @@ class _Selection:
         if target.is_relative_to(root):
             if any(self._source.is_excluded(each.relative_to(root).as_posix()) for each in on_the_way):
                 return item._replace(held_back="a link to something excluded")
-            if item.path == root / item.name and is_inner_link(item.name, text := _text_of_link(item.path)):
+            if item.path == root / item.name and is_inner_link(item.name, text := text_of_link(item.path)):
                 return item._replace(link=text)
             return item._replace(link=Path(os.path.relpath(target, (root / item.name).parent)).as_posix())
         if not self._source.follow_links:
@@ -258,20 +258,20 @@ class _Selection:
             above = joined(folder.name, "/".join(Path(parent).relative_to(folder.path).parts))
             for child in sorted([*folders, *files]):
                 is_excluded = self._source.is_excluded(name := joined(above, child))
-                is_included = not is_excluded and _matches_any(name, patterns)
+                is_included = not is_excluded and matches_any(name, patterns)
                 if (is_excluded or is_included) and child in folders:
                     folders.remove(child)
                 if is_included:
                     yield name, Path(parent, child)
 
 
-def _text_of_link(path: Path) -> str:
+def text_of_link(path: Path) -> str:
     """Empty for one with a drive, which has no meaning in the guest."""
     text = os.readlink(path)
     return "" if os.path.splitdrive(text)[0] else text.replace(os.sep, "/")
 
 
-def _matches_any(name: str, patterns: Iterable[str]) -> bool:
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
     """A pattern with a slash in it is for the path below the directory, and any other for the last part."""
     return any(_matches(name, pattern.rstrip("/")) for pattern in patterns)
 

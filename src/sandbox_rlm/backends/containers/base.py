@@ -13,6 +13,7 @@ DEFAULT_IMAGE = f"docker.io/library/python:{sys.version_info.major}.{sys.version
 NEEDS_PYTHON = "Set template to an image that has Python 3.10 or later on its PATH as python3."
 CHECK_THE_IMAGE = "Check the image's name in template, and that you may pull it."
 SCRATCH, SHARED_MEMORY = "/tmp", "/dev/shm"
+MOUNTS = "/sandbox-rlm-mounts"
 
 
 @dataclass(kw_only=True)

@@ -2,24 +2,45 @@
 
 `run` starts a watchdog as process 1, and stays attached to it for leases and uploads. The watchdog has another user
 than the guest, which therefore can neither stop it nor renew. The guest comes in through `exec`.
+
+Mounts are read-only binds. An engine on another machine, or outside the container that the host runs in, would bind its
+own files of the same name. So a directory that the host has just made is bound too. If the engine cannot find that or a
+mount, the container starts with none, and the guest gets copies.
 """
 
 import asyncio
 import concurrent.futures
 import contextlib
+import csv
 import importlib.util
+import io
 import json
 import os
+import re
+import shutil
+import tempfile
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import ClassVar
 
-from ..base import BackendError, DiskFull, Listing, Sandbox, Spec, Throttled
+from ...cache import new_layer_directory
+from ...telemetry import logger
+from ..base import BackendError, DiskFull, Listing, Mount, Sandbox, Spec, Throttled
 from . import images, scripts
-from .base import CHECK_THE_IMAGE, NEEDS_PYTHON, SCRATCH, SHARED_MEMORY, ContainerBackend, ContainerSandbox, check_name
+from .base import (
+    CHECK_THE_IMAGE,
+    MOUNTS,
+    NEEDS_PYTHON,
+    SCRATCH,
+    SHARED_MEMORY,
+    ContainerBackend,
+    ContainerSandbox,
+    check_name,
+)
 from .program import Diagnosis, Program
 from .watchdog import Watchdog
 
@@ -27,6 +48,7 @@ _GUEST_USER, _WATCHDOG_USER = "65534:65534", "65533:65534"
 _CPU_PERIOD = 100_000
 _GONE = "no such (container|object)|no container with|already in progress"
 _QUIET_PULL_SECONDS = 2
+_MOST_HIDDEN = 200  # each is a bind of its own, and an argument
 _REMOTE_RUNTIME = (
     "Podman's remote client, which macOS and Windows use, cannot choose a runtime. "
     "Leave `runtime` out, and set it in containers.conf on the machine that runs the containers."
@@ -37,8 +59,13 @@ class _ImageMissing(BackendError):
     pass
 
 
+class _PathMissing(BackendError):
+    pass
+
+
 _DIAGNOSES: Sequence[Diagnosis] = [
     *images.DIAGNOSES,
+    ("bind source path does not exist|mounts denied|statfs .*: no such file", _PathMissing, ""),
     ("no such image|image not known", _ImageMissing, ""),
     ("executable file.* not found|error finding executable", BackendError, NEEDS_PYTHON),
     ("permission denied while trying to connect", BackendError, "Get access to its socket, or use rootless Podman."),
@@ -65,7 +92,21 @@ class _EngineBackend(ContainerBackend):
 
     async def create(self, spec: Spec) -> Sandbox:
         container = _Container(self, self._program, f"sandbox-rlm-{uuid.uuid4().hex[:16]}", spec)
-        command = ["run", f"--name={container.id}", *self._options(spec), "--", spec.snapshot or container.image]
+        try:
+            try:
+                await self._start(container, spec, container.bind(spec.mounts))
+            except _PathMissing as error:
+                logger.info("The engine does not see the host's disk. %s", error)
+                container.unbind()
+                await self._start(container, spec, [])
+        except BaseException:
+            container.unbind()
+            raise
+        return container
+
+    async def _start(self, container: "_Container", spec: Spec, binds: Sequence[str]) -> None:
+        options = [f"--name={container.id}", *self._options(spec), *binds]
+        command = ["run", *options, "--", spec.snapshot or container.image]
         try:
             await container.start(command, spec.lease)
         except _ImageMissing:
@@ -73,7 +114,6 @@ class _EngineBackend(ContainerBackend):
                 raise BackendError(f"The image that prepare() made, {spec.snapshot}, has been deleted.") from None
             await _pull(self._program, container.image)
             await container.start(command, spec.lease)
-        return container
 
     def _options(self, spec: Spec) -> list[str]:
         options = [
@@ -151,6 +191,27 @@ class PodmanBackend(_EngineBackend):
 class _Container(ContainerSandbox):
     is_nearby = True
     why_sockets_open = "Sockets open in a container, which has no interface but its own loopback."
+    _blanks: Path | None = None  # on the host: an empty file and an empty directory, to cover what is hidden
+
+    def bind(self, mounts: Sequence[Mount]) -> list[str]:
+        """Gives the options for `run`."""
+        options: list[str] = []
+        mounted = {}
+        for number, mount in enumerate(mounts):
+            if isinstance(mount.source, str):
+                self._blanks = self._blanks or _make_blanks(self.id)
+                # It keeps its name, since programs go by a file's suffix.
+                target = mounted[mount.name] = f"{MOUNTS}/{number}/{os.path.basename(mount.source)}"
+                options += _binds_for(mount, mount.source, target, self._blanks)
+        if self._blanks:
+            options.append(_bind(self._blanks / "directory", f"{MOUNTS}/same-disk"))
+        self.mounted = mounted
+        return options
+
+    def unbind(self) -> None:
+        if self._blanks:
+            shutil.rmtree(self._blanks, ignore_errors=True)
+        self._blanks, self.mounted = None, {}
 
     async def start(self, command: Sequence[str], lease: int) -> None:
         self._watchdog = Watchdog()
@@ -169,6 +230,7 @@ class _Container(ContainerSandbox):
         try:
             await self._watchdog.stop()
         finally:
+            self.unbind()
             await self._disconnect()
 
     async def _exec_python(self) -> list[str]:
@@ -176,6 +238,52 @@ class _Container(ContainerSandbox):
 
     def _exit_status(self, status: int, complaint: str) -> int:
         return status
+
+
+def _make_blanks(name: str) -> Path:
+    """The cache is in the home directory, which an engine in a virtual machine is the most likely to share."""
+    blanks = Path(new_layer_directory(name) or tempfile.mkdtemp(prefix="sandbox-rlm-"))
+    (blanks / "directory").mkdir()
+    (blanks / "file").touch()
+    for blank in blanks.iterdir():
+        blank.chmod(0o755 if blank.is_dir() else 0o644)
+    return blanks
+
+
+def _binds_for(mount: Mount, source: str, target: str, blanks: Path) -> Iterator[str]:
+    if len(mount.hidden) > _MOST_HIDDEN:
+        raise BackendError(
+            f"mounts[{mount.name!r}] has {len(mount.hidden):,} things to hide, such as {mount.hidden[0]!r}, and a "
+            f"container can hide {_MOST_HIDDEN}. Mount a directory that has fewer, exclude the folders that hold "
+            "them with Directory(path, exclude=[...]), or send a copy with files=."
+        )
+    yield _bind(source, target)
+    # Before Docker 25, a file system that is mounted inside a read-only bind stays writable.
+    for name in _mount_points_in(source):
+        if not f"{name}/".startswith(tuple(f"{hidden}/" for hidden in mount.hidden)):
+            yield _bind(f"{source}/{name}", f"{target}/{name}")
+    for name in mount.hidden:
+        if (path := Path(source, name)).exists():  # it may have been deleted since the host looked
+            yield _bind(blanks / ("directory" if path.is_dir() else "file"), f"{target}/{name}")
+
+
+def _bind(source: str | Path, target: str) -> str:
+    """Both engines read the option as a line of CSV, in which a path can hold any character."""
+    line = io.StringIO()
+    csv.writer(line).writerow(["type=bind", f"source={source}", f"target={target}", "readonly"])
+    return "--mount=" + line.getvalue().removesuffix("\r\n")
+
+
+def _mount_points_in(directory: str) -> list[str]:
+    """By name below it. Only Linux has this list; elsewhere the engine sees the directory as one file system."""
+    try:
+        lines = Path("/proc/self/mounts").read_bytes().splitlines()
+    except OSError:
+        return []
+    escaped = (line.split(b" ")[1] for line in lines)
+    points = {os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), each)) for each in escaped}
+    inside = [point for point in points if point.startswith(f"{directory}/") and os.path.exists(point)]
+    return sorted(point.removeprefix(f"{directory}/") for point in inside)
 
 
 # By process, engine and image. A forked child has none of the threads that would finish its parent's pulls.

@@ -176,6 +176,7 @@ class _Pod(ContainerSandbox):
     def __init__(self, backend: KubernetesBackend, kubectl: Program, name: str, spec: Spec) -> None:
         super().__init__(backend, kubectl, name, spec)
         self.must_shut_sockets = not spec.network
+        self.mounted = {name: path for name, (_, path) in manifests.claimed(spec).items()}
         self._began = time.monotonic()
         self._running_pod: str | None = None
 
@@ -227,6 +228,8 @@ class _Pod(ContainerSandbox):
             for state in states:
                 self._check_can_start(state.get("waiting", {}))
             for condition in status.get("conditions", []):
+                if missing := re.search(r'persistentvolumeclaim "\S+" not found', condition.get("message", "")):
+                    raise BackendError(f"The pod cannot start: {missing[0]}. `kubectl get pvc` lists the claims.")
                 if condition.get("reason") == "Unschedulable":
                     raise Throttled(f"No node can take the pod: {condition.get('message')}")
             if self.age > until:

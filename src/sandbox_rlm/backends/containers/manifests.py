@@ -5,13 +5,14 @@ the socket filter that all its descendants inherit. What `kubectl exec` starts w
 gateway, where scripts/pod_client.py hands its streams to that process 1.
 """
 
+import posixpath
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from ..base import Spec
+from ..base import Spec, VolumeClaim
 from . import scripts
-from .base import DEFAULT_IMAGE, SCRATCH, SHARED_MEMORY, ContainerBackend
+from .base import DEFAULT_IMAGE, MOUNTS, SCRATCH, SHARED_MEMORY, ContainerBackend
 
 GUEST, GATEWAY = "sandbox", "gateway"
 _KEPT_SECONDS = 5  # long enough to read why a pod ended
@@ -35,6 +36,9 @@ def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict
     process_bytes = caps.memory_mb * 2**20 * 7 // 8
     # Each source is compiled only when it is reached, so an old Python fails the version check and not on syntax.
     init = ["\n".join(f"exec({source!r})" for source in sources), str(process_bytes), str(caps.processes or 0)]
+    claims = claimed(spec).values()
+    # A pod that has one claim as two volumes never starts.
+    volumes = {claim.name: f"claim-{number}" for number, (claim, _) in enumerate(claims)}
     guest = _container(GUEST, image, init) | {
         "resources": {
             "requests": {"cpu": str(min(caps.cpus or 1, 0.1)), "memory": f"{min(caps.memory_mb, 512)}Mi"},
@@ -43,6 +47,10 @@ def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict
         "volumeMounts": [
             {"name": "scratch", "mountPath": SCRATCH},
             {"name": "shared-memory", "mountPath": SHARED_MEMORY},
+            *(
+                {"name": volumes[claim.name], "mountPath": path, "subPath": claim.sub_path, "readOnly": True}
+                for claim, path in claims
+            ),
         ],
     }
     gateway = _container(GATEWAY, image, [_IDLE]) | {
@@ -55,7 +63,14 @@ def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict
         },
         "spec": {
             "containers": [guest, gateway],
-            "volumes": [_volume("scratch", caps.scratch_size_mb), _volume("shared-memory", caps.shared_memory_size_mb)],
+            "volumes": [
+                _volume("scratch", caps.scratch_size_mb),
+                _volume("shared-memory", caps.shared_memory_size_mb),
+                *(
+                    {"name": volume, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+                    for claim, volume in volumes.items()
+                ),
+            ],
             "securityContext": {
                 "runAsNonRoot": True,
                 "runAsUser": user,
@@ -73,6 +88,15 @@ def pod(caps: ContainerBackend, spec: Spec, settings: Mapping[str, Any]) -> dict
         if mounts := container.get("volumeMounts"):  # a path can have one mount, and the user's comes last
             container["volumeMounts"] = list({mount.get("mountPath"): mount for mount in mounts}.values())
     return template
+
+
+def claimed(spec: Spec) -> dict[str, tuple[VolumeClaim, str]]:
+    """The mounts that are claims, and where the guest finds each. A node cannot see the host's own paths."""
+    return {
+        mount.name: (mount.source, f"{MOUNTS}/{number}/{posixpath.basename(mount.name)}")
+        for number, mount in enumerate(spec.mounts)
+        if isinstance(mount.source, VolumeClaim)
+    }
 
 
 def job(name: str, spec: Spec, template: Mapping[str, Any]) -> dict[str, Any]:
