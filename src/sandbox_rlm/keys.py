@@ -7,7 +7,7 @@ program reads the value from its own environment.
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -81,11 +81,21 @@ def may_be_secret(name: str, value: str) -> bool:
 
 def redact(text: str, known: Iterable[str] = ()) -> str:
     """`text` without the `known` secrets, those in the host's environment, or the logins in URLs."""
+    return redactor(known)(text)
+
+
+def redactor(known: Iterable[str] = ()) -> Callable[[str], str]:
+    """`redact` for many texts. It reads the environment once."""
     in_environment = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    for secret in sorted({*known, *in_environment}, key=len, reverse=True):  # one secret may be a part of another
-        if len(secret) >= _SHORTEST_SECRET:
+    long_enough = (secret for secret in {*known, *in_environment} if len(secret) >= _SHORTEST_SECRET)
+    secrets = sorted(long_enough, key=len, reverse=True)  # one secret may be a part of another
+
+    def without_secrets(text: str) -> str:
+        for secret in secrets:
             text = text.replace(secret, "***")
-    return without_logins(text, "***@")
+        return without_logins(text, "***@")
+
+    return without_secrets
 
 
 def without_logins(text: str, replacement: str = "") -> str:

@@ -44,7 +44,7 @@ def for_session(functions: Mapping[str, Function], invoke: Invoke) -> dict[str, 
         for cell in _cells_with_a_dspy_tool(function):
             cell.cell_contents = _PythonValuesTool(cell.cell_contents)  # the wrapper was made for this one call
     bridge.run_tools_with(functions, _run)
-    secrets = functools.partial(_model_keys, functions)
+    secrets = functools.partial(model_keys, functions)
     parent_lock = threading.Lock()
     nests = bridge.tool_name("INTERPRETER_TOOL") in functions and not inspect.ismethod(
         functions.get(bridge.tool_name("CALL_TOOL") or "")
@@ -75,6 +75,17 @@ def for_session(functions: Mapping[str, Function], invoke: Invoke) -> dict[str, 
 def is_dspys(function: Function) -> bool:
     """Whether DSPy added it for a purpose of its own. A wrapper of the user's function takes that one's module."""
     return inspect.isroutine(function) and str(getattr(function, "__module__", "")).startswith("dspy.")
+
+
+def as_written(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[str, list[Any], dict[str, Any]] | None:
+    """A call as the model's code made it. None for what DSPy's two halves say to each other besides."""
+    if name == bridge.tool_name("CALL_TOOL") and isinstance(arguments := kwargs.get("arguments"), dict):
+        return str(kwargs.get("tool")), [], arguments
+    if name == bridge.tool_name("LM_TOOL"):
+        return None if kwargs.get("op") == "request" else ("dspy.LM", [kwargs.get("prompt")], {})
+    if name in (bridge.tool_name("TRACE_TOOL"), bridge.tool_name("INTERPRETER_TOOL")):
+        return None
+    return name, args, kwargs
 
 
 # Calling.
@@ -238,7 +249,7 @@ def _imported_tool(function: Function) -> Any:
     return tool if is_imported and not inner.__code__.co_argcount else None
 
 
-def _model_keys(functions: Mapping[str, Function], error: BaseException | None) -> list[str]:
+def model_keys(functions: Mapping[str, Function], error: BaseException | None) -> list[str]:
     """A model server may quote the key in an error, which a tool would hand to the guest."""
     around_sub_lm = [inner for outer in _enclosed(functions.get("llm_query")) for inner in _enclosed(outer)]
     at_fault = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]

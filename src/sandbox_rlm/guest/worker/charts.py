@@ -1,4 +1,7 @@
-"""There is no screen, so a chart or a picture that code shows is saved, and named in the step's text."""
+"""There is no screen, so a chart or a picture that code shows is saved, and named in the step's text.
+
+The paths of those files, and of figures that code saves by itself, go to the host with the step's result.
+"""
 
 import functools
 import itertools
@@ -17,10 +20,12 @@ class Charts:
         self.are_outputs_kept = False
         self._root = root
         self._last_closed: Any = None
+        self._paths: list[str] = []
+        self._last_saved_axes: list[Any] = []  # of the figure that the last of the paths holds
         # By module, what to do once it is loaded.
         self.adjustments: dict[str, Callable[[Any], None]] = {
             "matplotlib.pyplot": self._adjust_pyplot,
-            "matplotlib.figure": lambda module: self._replace_show(module.Figure),
+            "matplotlib.figure": lambda module: self._adjust_figure(module.Figure),
             "PIL.Image": lambda module: self._replace_show(module.Image),
             "plotly.io._renderers": self._replace_show,
             "altair": lambda module: self._replace_show(module.TopLevelMixin),
@@ -43,6 +48,28 @@ class Charts:
         for figure in figures:
             self._save(figure)
         return bool(figures)
+
+    def take_paths(self) -> list[str]:
+        """Of the charts since the last time, relative to the working directory if they are in it."""
+        paths, self._paths, self._last_saved_axes = self._paths, [], []
+        return list(dict.fromkeys(path.removeprefix(f"{self._root}/") for path in paths))
+
+    def _adjust_figure(self, figure_class: Any) -> None:
+        self._replace_show(figure_class)
+        save = figure_class.savefig
+
+        @functools.wraps(save)
+        def savefig(figure: Any, fname: Any, *args: Any, **kwargs: Any) -> Any:
+            result = save(figure, fname, *args, **kwargs)
+            if isinstance(fname, (str, os.PathLike)):
+                path = os.path.abspath(os.fsdecode(fname))
+                if not (os.path.splitext(path)[1] or kwargs.get("format")):  # matplotlib has added a suffix
+                    path = f"{path}.{figure.canvas.get_default_filetype()}"
+                self._paths.append(path)
+                self._last_saved_axes = figure.axes
+            return result
+
+        figure_class.savefig = savefig
 
     def _replace_show(self, owner: Any) -> None:
         owner.show = functools.wraps(owner.show)(lambda thing, *_, **__: self.display(thing))
@@ -67,6 +94,8 @@ class Charts:
     def _save(self, thing: Any, closes: bool = True) -> bool:
         if _is_drawing(thing):
             figure = thing.figure
+            if figure.axes and figure.axes == self._last_saved_axes:  # saved and then shown, it is still one chart
+                self._paths.pop()
             self._write("png", lambda path: figure.savefig(path, bbox_inches="tight"))
             if closes and (pyplot := sys.modules.get("matplotlib.pyplot")):
                 pyplot.close(figure)
@@ -102,11 +131,13 @@ class Charts:
                 break
             except FileExistsError:
                 pass
+        self._last_saved_axes = []
         try:
             write(path)
         except BaseException:
             os.unlink(path)
             raise
+        self._paths.append(path)
         print(f"[Sandbox] The chart was saved as {os.path.relpath(path, self._root)}.")
 
 

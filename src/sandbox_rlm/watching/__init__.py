@@ -1,0 +1,6 @@
+"""Lets a user see each step: `on_step`, `show` and `record_dir`."""
+
+from .display import show
+from .records import Chart, StepRecord, ToolCall
+
+__all__ = ["Chart", "StepRecord", "ToolCall", "show"]
