@@ -18,6 +18,7 @@ from .packages import installable, requirements
 from .packages.installable import COMMON_PACKAGES
 from .protocol.limits import MAX_CODE
 from .transfer.files import Source, guest_path
+from .transfer.mounts import MountSource, check_apart, check_mounts
 
 # Names from other libraries, whose spelling would lead to the wrong option or to none.
 _LIKELY_MEANT = {"timeout": "'execution_timeout', the seconds that one step may take", "image": "'template'"}
@@ -81,6 +82,10 @@ def _files(value: Any) -> dict[str, Source]:
     return files
 
 
+def _mounts(value: Any) -> dict[str, MountSource]:
+    return check_mounts(_dict("mounts", value))
+
+
 def _setup(value: Any) -> Any:
     _require(value is None or isinstance(value, str), "setup", "Python source in a string", value)
     if value and len(value) > MAX_CODE:
@@ -119,6 +124,7 @@ class Options:
     packages: Annotated[Sequence[requirements.Package], PlainValidator(_packages)] = ()
     installable: Annotated[Sequence[str], PlainValidator(_installable)] = COMMON_PACKAGES
     files: Annotated[Mapping[str, Source], PlainValidator(_files)] = dataclasses.field(default_factory=dict)
+    mounts: Annotated[Mapping[str, MountSource], PlainValidator(_mounts)] = dataclasses.field(default_factory=dict)
     setup: Annotated[str | None, PlainValidator(_setup)] = None
     output_dir: Annotated[str | os.PathLike[str] | None, PlainValidator(_output_dir)] = None
     on_output: Annotated[Callable[[str], object] | None, PlainValidator(_on_output)] = None
@@ -142,6 +148,7 @@ def check_options(values: Mapping[str, Any]) -> Options:
         problem = errors.errors()[0]
     else:
         backends.check_fit(options.backend, options.template, options.network)
+        check_apart(options.mounts, options.files)
         return options
     if problem["type"] == "value_error":
         raise problem["ctx"]["error"]

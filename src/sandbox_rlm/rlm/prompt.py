@@ -110,6 +110,12 @@ def _facts(options: Options) -> list[_Fact]:
         ),
         _Fact("Set for you in os.environ: ", _listed(sorted(options.env)), ""),
         _Fact("Files provided in the working directory: ", files, "The working directory began with no files."),
+        # Where the sandbox has a copy, nothing stops a write. Elsewhere `find` needs the slash to enter the link.
+        _Fact(
+            "Mounted in the working directory (treat as read-only; may be symlinks, so search with `find name/`): ",
+            _listed(sorted(map(repr, options.mounts))),
+            "",
+        ),
         _Fact("Already defined: ", _listed(_defined_by(options.setup or "")), ""),
         _Fact("Save files for the user", " under outputs/." if options.output_dir is not None else None, ""),
     ]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from .. import backends
 from ..connection import Connection
@@ -10,9 +10,14 @@ from ..errors import Ended
 from ..lifecycle import SnapshotManager
 from ..options import Options
 from ..packages import Packages
+from ..transfer.mounts import Copy
+from .files import SessionFiles
 
-if TYPE_CHECKING:
-    from .session import Session
+
+class _Session(Protocol):
+    options: Options
+
+    def close(self, reason: Ended) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,16 +26,17 @@ class Contents:
     directory: str  # the guest's private one
     packages: Packages
     held_back: dict[str, str]
+    copied_mounts: dict[str, Copy]
 
 
-def save(connection: Connection, packages: Packages, held_back: dict[str, str], snapshot: SnapshotManager) -> Contents:
+def save(connection: Connection, packages: Packages, files: SessionFiles, snapshot: SnapshotManager) -> Contents:
     """Take a snapshot of a sandbox that has started and run nothing. It can run no step afterwards."""
     assert connection.sandbox
     layers = packages.install_dspy(connection.deadline())
     directory = connection.seal()
     read_only = [f"{directory}/packages/{layer}" for layer in layers]
     snapshot_id = snapshot.take(connection.sandbox.id, read_only, connection.deadline())
-    return Contents(snapshot_id, directory, packages, held_back)
+    return Contents(snapshot_id, directory, packages, files.held_back, files.fields.mounts.copies)
 
 
 class PreparedDisk:
@@ -39,10 +45,10 @@ class PreparedDisk:
     def __init__(self, contents: Contents, options: Options) -> None:
         self.contents = contents
         self._made_with = _what_shapes_the_disk(options)
-        self._sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+        self._sessions: weakref.WeakValueDictionary[int, _Session] = weakref.WeakValueDictionary()
         self._is_closed = False
 
-    def admits(self, session: "Session") -> bool:
+    def admits(self, session: _Session) -> bool:
         """Whether the session may start from it. An interpreter's options can be changed after it is made."""
         if _what_shapes_the_disk(session.options) != self._made_with:
             return False
@@ -60,4 +66,4 @@ class PreparedDisk:
 def _what_shapes_the_disk(options: Options) -> object:
     backend = backends.resolve(options.backend)
     machine = type(backend), repr(backend), options.template, options.network, options.env
-    return machine, options.packages, options.files, options.output_dir is None
+    return machine, options.packages, options.files, options.mounts, options.output_dir is None

@@ -27,6 +27,7 @@ from ..protocol.limits import MiB
 from ..protocol.messages import NO_BODY, Done, Execute, encode
 from ..telemetry import logger, outcome_of
 from ..transfer.inputs import Inputs, Offer, are_trivial
+from ..transfer.mounts import Mounts
 from ..values import libraries
 from . import briefing
 from .briefing import Briefing
@@ -101,7 +102,7 @@ class Repl:
 
     # The sandbox's life.
 
-    def start(self, options: Options, quota_wait: float, prepared: Contents | None) -> None:
+    def start(self, options: Options, quota_wait: float, prepared: Contents | None, mounts: Mounts) -> None:
         connection = self.connection
         connection.start(self._dispatcher, quota_wait)
         with connection.kept_alive():
@@ -112,13 +113,14 @@ class Repl:
                 else:
                     self._packages.install_requested(connection.start_deadline)
                     self._files.send(options.files, connection.start_deadline)
+                self._files.mount(mounts, connection.start_deadline)
             except (OSError, ImportError, ValueError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
             if options.setup:
                 self._run_setup_option(options)
 
     def save_disk(self, snapshot: SnapshotManager) -> Contents:
-        return save(self.connection, self._packages, self._files.held_back, snapshot)
+        return save(self.connection, self._packages, self._files, snapshot)
 
     def note_files_named_in(self, answer: object) -> None:
         self._files.note_files_named_in(answer)

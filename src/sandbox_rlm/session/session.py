@@ -17,6 +17,7 @@ from ..options import Options
 from ..protocol.stream import ProtocolError
 from ..telemetry import logger
 from ..transfer import files, outputs
+from ..transfer.mounts import Mounts
 from .nesting import SessionTree
 from .prepared_disk import Contents, PreparedDisk
 from .repl import Repl
@@ -178,6 +179,7 @@ class Session:
             prepared = self.disk.contents if self.disk and self.disk.admits(self) else None
             if not prepared:
                 files.check_sources(options.files)
+            mounts = Mounts(options.mounts, prepared.copied_mounts if prepared else {}, backend)
             output_directory = outputs.directory_for(options.output_dir, self.id)
         except (ValueError, OSError) as error:
             raise Ended(str(error)) from None
@@ -186,13 +188,15 @@ class Session:
         env = {"TZ": host_zone()[0], **options.env}
         spec = Spec(options.template, options.network, env, math.ceil(lease), {SESSION_TAG: self.id})
         snapshot, directory = (prepared.snapshot, prepared.directory) if prepared else (None, None)
-        manager = SandboxManager(backend, dataclasses.replace(spec, snapshot=snapshot), lease)
+        manager = SandboxManager(
+            backend, dataclasses.replace(spec, snapshot=snapshot, mounts=mounts.for_backend), lease
+        )
         connection = Connection(manager, options.start_timeout, directory)
         with self._lock:
             self.raise_if_unusable()  # it may have been shut down before there was anything to close
             self._repl = repl = Repl(connection, options, output_directory, self._tree)
         with connection.tracer.span("start"):
-            repl.start(options, self._tree.longest_quota_wait, prepared)
+            repl.start(options, self._tree.longest_quota_wait, prepared, mounts)
 
     def _has_expired(self) -> bool:
         """It asks the guest, since once a step has been sent there is no telling whether it ran."""

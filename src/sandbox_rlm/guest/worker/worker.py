@@ -16,7 +16,7 @@ from ...values.refusal import Unsendable
 from .. import memory, phase
 from ..inbox import Inbox
 from ..memory import Gauge
-from . import dspy_internals, local_limits, origin
+from . import dspy_internals, local_limits, mounts, origin
 from .cell import Cell
 from .charts import Charts
 from .checkpoint import Checkpoint
@@ -155,6 +155,7 @@ class Worker:
             "ping": lambda: None,
             "describe": describe_guest,
             "install": self._importer.install,
+            "look_through": mounts.look_through,
             **self._files.operations,
         }
         try:
