@@ -1,0 +1,139 @@
+"""Libraries that a local guest inherits from the warm parent, kept out of sight until code imports them.
+
+Theory of operation. The parent imports a library and then takes its modules out of `sys.modules`. So a guest begins as
+a new Python does, and whatever watches imports (the worker's adjustments, DSPy's hook, a request to the host for a
+package) still sees the first import. That import searches the path as usual. If it finds what the parent
+found, for the library and for all that the library looked for, the modules are put back, which takes no time.
+
+A layer of packages may have brought another version of one of those, or one that was missing. The inherited library is
+then given up, and imported from disk. A process cannot initialise one compiled module twice, so its compiled modules
+are loaded from copies.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+# Each library that the parent may load, after those that it needs, and the modules to import for it. Importing them
+# starts no work on a thread that a fork would leave locked.
+LIBRARIES = {
+    "numpy": "numpy",
+    "pyarrow": "pyarrow",
+    "pandas": "pandas",
+    "pydantic": "pydantic pydantic.main",
+    "dspy": "dspy dspy.primitives.sandbox_guest",
+    "matplotlib": "matplotlib.pyplot matplotlib.backends.backend_agg",
+}
+
+
+def in_use() -> list[str] | None:
+    """Which of `LIBRARIES` this process has imported."""
+    return [name for name in LIBRARIES if name in sys.modules] or None
+
+
+class _Finder:
+    """It stands just ahead of Python's own finder for `sys.path`, and only in a process that has inherited modules."""
+
+    def __init__(self) -> None:
+        self.adjustments: Mapping[str, Callable[[Any], None]] = {}  # by module, what to do once it is imported
+        self._hidden: dict[str, dict[str, ModuleType]] = {}  # by top-level package
+        # By top-level package: each package that its import looked for, and the file found, if any.
+        self._found: dict[str, dict[str, str | None]] = {}
+        self._searches: dict[str, str | None] | None = None  # those of the library that the parent is loading
+        self._given_up: dict[str | None, ModuleType] = {}  # by file
+
+    def load(self, libraries: Sequence[str]) -> None:
+        """In the parent."""
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        at_start = {*sys.stdlib_module_names, *sys.modules}
+        for library in libraries:
+            searches: dict[str, str | None] = {}
+            self._searches = searches
+            for module in LIBRARIES[library].split():
+                try:
+                    __import__(module)
+                except ModuleNotFoundError as error:  # It came as a layer, or this version has no such module.
+                    if error.name not in (library, module):
+                        raise
+            # Cython registers modules that have no file, and which no import could bring back.
+            files = {name: _file(name) for name in sys.modules.keys() - at_start if "." not in name and _file(name)}
+            found = {name: None for name, file in searches.items() if file is None and name not in at_start} | files
+            for package, file in files.items():
+                found |= self._found.setdefault(package, {package: file})
+            self._found[library] = found
+            for name in [name for name in sys.modules if name.partition(".")[0] in files]:
+                self._hidden.setdefault(name.partition(".")[0], {})[name] = sys.modules.pop(name)
+        self._searches = None
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if self._searches is not None and path is None:
+            self._searches[name] = _origin(name)
+        if name in self._hidden and not self._is_current(name):
+            self._give_up_the_outdated()
+        if not (name in self._hidden or self._given_up) or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        if name in self._hidden:
+            self._serve_from_memory(spec)
+        elif isinstance(spec.loader, ExtensionFileLoader) and spec.origin in self._given_up:
+            _load_from_copy(spec.loader)
+        return spec
+
+    def _is_current(self, package: str) -> bool:
+        return all(_origin(name) == file for name, file in self._found[package].items())
+
+    def _give_up_the_outdated(self) -> None:
+        """Only the libraries' needs are known, so any other package stays only if a current library needs it."""
+        kept = {name for each in LIBRARIES.keys() & self._found if self._is_current(each) for name in self._found[each]}
+        for package in self._hidden.keys() - kept:
+            self._given_up |= {vars(module).get("__file__"): module for module in self._hidden.pop(package).values()}
+
+    def _serve_from_memory(self, spec: Any) -> None:
+        """Nothing changes until the spec is loaded, since many libraries look for a module and never import it."""
+        name, loader = spec.name, spec.loader
+        shown: dict[str, ModuleType] = {}
+
+        def create_module(_: ModuleSpec) -> ModuleType | None:
+            if name not in self._hidden:  # Another import has brought it since the spec was made.
+                del loader.create_module, loader.exec_module
+                return loader.create_module(spec)  # type: ignore[no-any-return]
+            for package in self._found[name]:
+                shown.update(self._hidden.pop(package, {}))
+            module = shown.pop(name)
+            sys.modules.update(shown)
+            return module
+
+        def exec_module(module: ModuleType) -> None:
+            vars(loader).pop("create_module"), vars(loader).pop("exec_module")
+            if "numpy.random" in shown:
+                sys.modules["numpy.random"].seed()  # or every guest would draw the same numbers
+            for each in shown.keys() & self.adjustments.keys():
+                self.adjustments[each](shown[each])
+
+        loader.create_module, loader.exec_module = create_module, exec_module
+
+
+finder = _Finder()
+
+
+def _file(module: str) -> str | None:
+    return getattr(sys.modules[module], "__file__", None)
+
+
+def _origin(package: str) -> str | None:
+    spec = PathFinder.find_spec(package)
+    return spec.origin if spec else None
+
+
+def _load_from_copy(loader: Any) -> None:
+    create = loader.create_module
+
+    def create_module(spec: ModuleSpec) -> Any:
+        import shutil
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as directory:
+            return create(ModuleSpec(spec.name, loader, origin=shutil.copy(loader.path, directory)))
+
+    loader.create_module = create_module
