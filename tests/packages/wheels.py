@@ -1,6 +1,7 @@
 """Makes small wheels, so that tests of packages need no index."""
 
 import io
+import re
 import tarfile
 import zipfile
 
@@ -8,6 +9,7 @@ import zipfile
 def make_wheel(directory, name, version="1.0", files=None, requires=(), scripts="", tag="py3-none-any"):
     about = f"{name}-{version}.dist-info"
     needs = "".join(f"Requires-Dist: {text}\n" for text in requires)
+    needs += "".join(f"Provides-Extra: {extra}\n" for extra in re.findall(r"extra == '(\w+)'", needs))
     members = {
         f"{name}.py": f"version = {version!r}\n",
         **(files or {}),

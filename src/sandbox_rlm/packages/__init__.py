@@ -18,9 +18,11 @@ cannot go on without them. The start allows for DSPy's dependencies, so a later 
 
 import contextlib
 import functools
+import posixpath
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from packaging.requirements import Requirement
@@ -29,6 +31,7 @@ from ..connection import Connection
 from ..protocol.messages import Done
 from ..protocol.stream import ProtocolError
 from ..telemetry import logger
+from ..transfer.files import Source
 from ..values.codec import loads
 from . import bytecode, host_dspy, projects, requirements
 from .commands import Commands
@@ -56,6 +59,8 @@ class Packages:
         self._connection = connection
         self._shipper = Shipper(connection)
         self._requested = requirements.Requested()  # the option, once its files have been read
+        self._project_modules: dict[str, Path] = {}  # as `projects.modules_in` gives them
+        self._copies_in_use: dict[str, str] = {}  # for some of those, the path of the guest's copy
         self._fixed: list[str] = []  # constraints that keep the guest's versions as they are
         self._shipped: dict[str, Layer] = {}  # by pin: the layer that holds it
         self._answers: dict[tuple[str, ...], list[Any] | ImportError] = {}
@@ -125,6 +130,21 @@ class Packages:
         parts = filter(None, [done.text.removesuffix("\n"), *dict.fromkeys(lines)])
         return done._replace(text="".join(f"{part}\n" for part in parts))
 
+    def import_projects_from(self, sent: Mapping[str, Source]) -> None:
+        """Have the guest import the listed projects from its own copies of them, which the model can edit.
+
+        `sent` is what the guest has been given, by its path there. Of two copies, the later is used. Raises `OSError`.
+        """
+        copies = {
+            member: posixpath.join(path, *file.relative_to(top).parts)
+            for member, file in self._project_modules.items()
+            for path, source in sent.items()
+            if not isinstance(source, bytes) and file.is_relative_to(top := Path(source).expanduser().resolve())
+        }
+        if not copies.items() <= self._copies_in_use.items():
+            self._connection.ask("import_from_copies", copies, until=self._connection.deadline())
+            self._copies_in_use |= copies
+
     def install_dspy(self, until: float) -> list[str]:
         """`ensure` DSPy in a sandbox that `prepare()` will copy. Gives the names of all the sandbox's layers."""
         try:
@@ -136,6 +156,7 @@ class Packages:
     def carry_on_from(self, source: "Packages") -> None:
         """In a copy of the source's sandbox, which has the packages already, call this and not `install_requested`."""
         self._requested, self._fixed = source._requested, list(source._fixed)
+        self._project_modules = source._project_modules
 
     def take_cache_entries(self) -> contextlib.ExitStack:
         """Keep this sandbox's cache entries until the result is closed. Its copies' constraints name wheels there."""
@@ -157,8 +178,13 @@ class Packages:
         """The user's `packages` as requirements. Each project is built into a wheel here."""
         try:
             self._requested = requirements.read(self._option)
-            own = [projects.requirement_for(local, self._commands(until)) for local in self._requested.local]
-            return [*self._requested.requirements, *map(self._shipper.in_use.enter_context, own)]
+            wanted = list(self._requested.requirements)
+            for local in self._requested.local:
+                own = self._shipper.in_use.enter_context(projects.built(local, self._commands(until)))
+                wanted += own.requirements
+                if local.path.is_dir():
+                    self._project_modules |= projects.modules_in(own)
+            return wanted
         except ValueError as error:
             raise ImportError(str(error)) from None
 

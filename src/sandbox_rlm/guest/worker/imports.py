@@ -103,6 +103,12 @@ class Importer:
             finally:
                 self._installing_thread = None
 
+    def import_from_copies(self, copies: dict[str, str]) -> None:
+        """The paths of the copies are relative to the directory where the worker began."""
+        absolute = {member: os.path.join(self._working_directory, copy) for member, copy in copies.items()}
+        with self._install_lock:
+            self._layers.import_from_copies({member: os.path.normpath(copy) for member, copy in absolute.items()})
+
     def require(self, *modules: str) -> None:
         """During a step: make the libraries of tables and arrays importable, or raise `ImportError`."""
         for module in modules:

@@ -4,6 +4,9 @@ A layer is a directory of installed wheels. It holds no path of this machine, so
 Later layers go ahead of earlier ones, and all go ahead of the guest's own packages. For other processes there is a
 small virtual environment, first on PATH, that sees the same. Unlike PYTHONPATH, no command line overrides that.
 
+A project in a layer may also have been sent as a directory, which the model edits. As in an editable install, a finder
+then takes the project's modules from there. The virtual environment has the same finder.
+
 The record of what is installed is written last, and the archive's pieces outlast a failure. So an install can be
 repeated after any interruption, and a new worker needs only the record.
 """
@@ -25,6 +28,25 @@ COMPLETE = ".complete"  # the last member of every layer's archive
 _LONGEST_SHEBANG = 127
 _PYTHON_SCRIPT = rb"#!.*python|#!/bin/sh\n'''exec' "
 
+# Source text, since other processes load it too. They have none of our modules.
+_FINDER = """
+import sys
+
+class ProjectCopies:
+    files = {files!a}
+
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        if name in cls.files:
+            from importlib.util import spec_from_file_location
+            return spec_from_file_location(name, cls.files[name])
+
+# Just ahead of the search of sys.path, so that import hooks still come first.
+sys.meta_path[:] = [finder for finder in sys.meta_path if getattr(finder, "__name__", "") != "ProjectCopies"]
+sys.meta_path.insert([getattr(finder, "__name__", "") for finder in sys.meta_path].index("PathFinder"), ProjectCopies)
+"""
+_FINDER_MODULE = "_project_copies"
+
 
 class Layers:
     def __init__(self, inbox: Inbox) -> None:
@@ -36,6 +58,7 @@ class Layers:
         self._names: list[str] = []
         self._with_commands: list[str] = []
         self._added_to_path: list[str] = []
+        self._copies: dict[str, str] = {}  # by module: the file to import in place of a layer's
 
     def restore(self) -> None:
         """Take up what earlier workers installed, even if the directory has moved since."""
@@ -45,6 +68,8 @@ class Layers:
             if root != self._root:
                 self._save(names, with_commands)
             self._activate(names, with_commands)
+            with open(f"{self._site}/{_FINDER_MODULE}.py", "rb") as file:
+                self._start_finder(file.read())
 
     def install(self, name: str | None, pieces: list[str], with_commands: list[str]) -> None:
         """Add a layer, and put the commands of the distributions named in `with_commands` on PATH.
@@ -60,6 +85,25 @@ class Layers:
         if (names, with_commands) != (self._names, self._with_commands):
             self._save(names, with_commands)
             self._activate(names, with_commands)
+
+    def import_from_copies(self, copies: dict[str, str]) -> None:
+        """`copies` maps a file of a layer, such as "mine/__init__.py", to the absolute path of its editable copy."""
+        files: dict[str, str] = {}
+        for member, copy in copies.items():
+            layers = [layer for layer in map(self._path, self._names) if os.path.exists(f"{layer}/{member}")]
+            if layers and os.path.exists(copy):  # `exclude` may have kept it back
+                files |= {_module_name(member): copy, **_made_by_the_build(layers[-1], member, copy)}
+        if changed := {name.partition(".")[0] for name, _ in files.items() - self._copies.items()}:
+            others = {name: file for name, file in self._copies.items() if name.partition(".")[0] not in changed}
+            source = _FINDER.format(files=others | files)
+            _write(f"{self._site}/{_FINDER_MODULE}.py", source)
+            _write(f"{self._site}/{_FINDER_MODULE}.pth", f"import {_FINDER_MODULE}\n")
+            self._start_finder(source)
+            forget_modules(changed)
+
+    def _start_finder(self, source: str | bytes) -> None:
+        exec(source, names := dict[str, Any]())
+        self._copies = names["ProjectCopies"].files
 
     def keep_on_path(self) -> None:
         """After a crash, `sys.path` is put back as it was before, which may be before the last install."""
@@ -148,6 +192,21 @@ def _forget_modules_in(layer: str) -> None:
     loaded = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names - {"__main__"}
     endings = (".py", "/__init__.py")
     forget_modules({name for name in loaded if any(os.path.exists(f"{layer}/{name}{end}") for end in endings)})
+
+
+def _made_by_the_build(layer: str, member: str, copy: str) -> dict[str, str]:
+    """The modules of a package that only its wheel has, such as `_version.py` or a compiled one, with their files."""
+    package, name = os.path.split(member)
+    found = {}
+    for folder, _, files in os.walk(f"{layer}/{package}") if name == "__init__.py" else ():
+        for file in (f"{folder}/{each}" for each in files if each.endswith((".py", ".so"))):
+            if not os.path.exists(os.path.join(os.path.dirname(copy), os.path.relpath(file, f"{layer}/{package}"))):
+                found[_module_name(os.path.relpath(file, layer))] = file
+    return found
+
+
+def _module_name(member: str) -> str:
+    return member.partition(".")[0].removesuffix("/__init__").replace("/", ".")
 
 
 def _programs_of(distribution: Any) -> Iterator[str]:
