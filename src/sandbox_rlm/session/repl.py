@@ -212,6 +212,10 @@ class Repl:
         inputs = self._inputs.offer(step.variables)
         if inputs.unsent and step.needs_all_inputs:
             raise StepFailed("", f"The step did not run: its inputs could not be sent. {min(inputs.unsent.values())}")
+        try:
+            self._packages.import_projects_from({**options.files, **self._files.fields.inputs})
+        except OSError as error:
+            self._briefing.add(f"Imports still use the installed project, and not the copy among your files: {error}")
         dispatch = self._make_dispatch(step, inputs, options)
         try:
             self._begin_and_wait(dispatch)

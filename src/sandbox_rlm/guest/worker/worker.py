@@ -155,6 +155,7 @@ class Worker:
             "ping": lambda: None,
             "describe": describe_guest,
             "install": self._importer.install,
+            "import_from_copies": self._importer.import_from_copies,
             "look_through": mounts.look_through,
             **self._files.operations,
         }
