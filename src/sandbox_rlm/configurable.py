@@ -197,7 +197,7 @@ class Factory(Generic[T]):
 def _read_options(source: Configurable | type[Configurable], keywords: Mapping[str, Any]) -> Options:
     _guard_class_env(source if isinstance(source, type) else type(source))
     values = {name: getattr(source, name) for name in _option_names(source)}
-    values["on_output"] = _unbound_if_plain(values["on_output"], source)
+    values |= {name: _unbound_if_plain(values[name], source) for name in ("on_output", "on_step")}
     for keyword, value in keywords.items():
         name = source._aliases.get(keyword, keyword)
         if name != keyword and name in keywords:
@@ -237,7 +237,7 @@ def _option_names(source: object) -> frozenset[str]:
 
 
 def _unbound_if_plain(callback: Any, source: object) -> Any:
-    """`on_output = show` in a class body means `show(text)`, although Python makes a method of it."""
+    """`on_step = show` in a class body means `show(step)`, although Python makes a method of it."""
     if inspect.ismethod(callback) and callback.__self__ is source:
         try:
             inspect.signature(callback).bind("text")

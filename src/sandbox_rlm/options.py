@@ -6,6 +6,7 @@ import inspect
 import os
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
@@ -93,15 +94,15 @@ def _setup(value: Any) -> Any:
     return textwrap.dedent(value) if value and value.lstrip("\n").startswith((" ", "\t")) else value
 
 
-def _output_dir(value: Any) -> Any:
-    _require(value is None or isinstance(value, (str, os.PathLike)), "output_dir", "a path", value)
-    _require(value != "", "output_dir", "a path", value, ValueError)
+def _directory(name: str, value: Any) -> Any:
+    _require(value is None or isinstance(value, (str, os.PathLike)), name, "a path", value)
+    _require(value != "", name, "a path", value, ValueError)
     return value
 
 
-def _on_output(value: Any) -> Any:
+def _callback(name: str, takes: str, value: Any) -> Any:
     is_plain_function = callable(value) and not inspect.iscoroutinefunction(value)
-    _require(value is None or is_plain_function, "on_output", "a synchronous function that takes a string", value)
+    _require(value is None or is_plain_function, name, f"a synchronous function that takes {takes}", value)
     return value
 
 
@@ -126,8 +127,14 @@ class Options:
     files: Annotated[Mapping[str, Source], PlainValidator(_files)] = dataclasses.field(default_factory=dict)
     mounts: Annotated[Mapping[str, MountSource], PlainValidator(_mounts)] = dataclasses.field(default_factory=dict)
     setup: Annotated[str | None, PlainValidator(_setup)] = None
-    output_dir: Annotated[str | os.PathLike[str] | None, PlainValidator(_output_dir)] = None
-    on_output: Annotated[Callable[[str], object] | None, PlainValidator(_on_output)] = None
+    output_dir: Annotated[str | os.PathLike[str] | None, PlainValidator(partial(_directory, "output_dir"))] = None
+    on_output: Annotated[
+        Callable[[str], object] | None, PlainValidator(partial(_callback, "on_output", "a string"))
+    ] = None
+    on_step: Annotated[
+        Callable[[Any], object] | None, PlainValidator(partial(_callback, "on_step", "a StepRecord"))
+    ] = None
+    record_dir: Annotated[str | os.PathLike[str] | None, PlainValidator(partial(_directory, "record_dir"))] = None
     callbacks: Annotated[Sequence[Any], PlainValidator(lambda value: _list("callbacks", value))] = ()
 
 

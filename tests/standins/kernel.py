@@ -9,14 +9,15 @@ from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 
-# Only the devices that programs expect, so there is no /dev/shm.
+# Only the devices that programs expect, so there is no /dev/shm. Home has the same path in every sandbox.
 OWN_MOUNTS = """
 root=$1; shift
-mkdir -p "$root/dev" && mkdir -p -m 755 "$root/var/tmp" || exit
+mkdir -p "$root/dev" && mkdir -p -m 755 "$root/var/tmp" "$root/var/tmp/home" || exit
 for name in null zero random urandom; do
     touch "$root/dev/$name" && mount --bind "/dev/$name" "$root/dev/$name" || exit
 done
-mount --rbind "$root/dev" /dev && mount --bind "$root/var/tmp" /var/tmp && unset TMPDIR && exec "$@"
+mount --rbind "$root/dev" /dev && mount --bind "$root/var/tmp" /var/tmp || exit
+mount --bind "$root/home" /var/tmp/home && cd /var/tmp/home && export HOME="$PWD" && unset TMPDIR OLDPWD && exec "$@"
 """
 
 # A filter that answers as a kernel built without filters does.

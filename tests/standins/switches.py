@@ -45,6 +45,9 @@ class Switches:
     memory_mb: int | None = None
     """The kernel kills a guest's process when all of them together use more."""
     own_mounts: bool = False
-    """As on Superserve: the guest is root, and has no /dev/shm, no TMPDIR, and a /var/tmp of mode 755."""
+    """As on Superserve: the guest is root, and has no /dev/shm, no TMPDIR, and a /var/tmp of mode 755.
+
+    As on either provider, its paths are then the same in every sandbox.
+    """
     seccomp: bool = True
     """Whether the guest's kernel has system-call filters."""

@@ -120,6 +120,8 @@ class Done(NamedTuple):
     altered_inputs: list[str] | None = None  # assigned or changed by the step
     lacking_inputs: dict[str, str] | None = None  # why each was left unbound: "memory", "gone" or an error
     checkpoint: bool = False  # the variables were to be saved
+    error: str = ""  # the end of `text`, if that is a traceback
+    charts: list[str] | None = None  # the paths of those that the step showed or saved
     interrupted: bool = False  # the relay signalled the code while it ran
 
 

@@ -33,6 +33,7 @@ class Feature(enum.Enum):
     LAST_STEP = "checking the model's files when it runs out of steps"
     PROMPT = "correcting the prompt only where it is wrong"
     LINE_NUMBERS = "exact line numbers in tracebacks"
+    TRAJECTORY = "recording a refused SUBMIT, and the answer of a call that ran out of steps"
     FALLBACK_PATHS = "reading a path that looks like JSON when the model runs out of steps"
 
 
@@ -52,6 +53,7 @@ NAMES = {
         f"{RLM}:RLM._action_signature_for_current_factory",
         *(f"{forward}:{name}" for forward in _FORWARDS for name in ("history", "sub_agent_rules")),
     ],
+    Feature.TRAJECTORY: [f"{forward}:{name}" for forward in _FORWARDS for name in ("history", "turn_entries")],
     Feature.LINE_NUMBERS: [f"{RLM}:_REBIND"],
     Feature.FALLBACK_PATHS: [f"dspy.adapters.utils:parse_value:{name}" for name in ("value", "candidate")],
 }

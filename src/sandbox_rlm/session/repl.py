@@ -177,6 +177,8 @@ class Repl:
         try:
             return self._run(step, options)
         except WorkerDied as death:
+            if step.on_end:
+                step.on_end(death.printed, [])
             raise StepFailed(death.printed, self._recover(death, step, options)) from None
 
     def _run(self, step: Step, options: Options) -> Result:
@@ -185,6 +187,8 @@ class Repl:
             self._inputs.keep_only([step.variables, *(setup.variables for setup in self._setups)])
         with self.connection.tracer.span("step", is_setup=step.is_setup, code_chars=len(step.code)) as span:
             done, body, inputs, stop_reason, unsaved = self._send(step, options)
+            if step.on_end:
+                step.on_end(done.text.removesuffix(done.error), done.charts or [])
             if step.is_read_by_model:
                 self._inputs.mention_resets(inputs, done)
             done = self._inputs.with_absences(inputs, done)

@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import uuid
+from pathlib import Path
 
 from .. import backends
 from ..backends.base import Spec
@@ -32,6 +33,7 @@ class Session:
         self.id = uuid.uuid4().hex
         self.options = options
         self.backend_name: str | None = None
+        self.output_directory: Path | None = None  # known once it has started
         self.disk: PreparedDisk | None = None  # to start from
         self._pid = os.getpid()
         self._tree = SessionTree()
@@ -180,12 +182,12 @@ class Session:
             if not prepared:
                 files.check_sources(options.files)
             mounts = Mounts(options.mounts, prepared.copied_mounts if prepared else {}, backend)
-            output_directory = outputs.directory_for(options.output_dir, self.id)
+            self.output_directory = outputs.directory_for(options.output_dir, self.id)
         except (ValueError, OSError) as error:
             raise Ended(str(error)) from None
         self.backend_name = backend.name
         lease = options.sandbox_timeout
-        env = {"TZ": host_zone()[0], **options.env}
+        env = {"TZ": host_zone()[0], "PYTHONHASHSEED": "0", **options.env}  # a set prints alike in every run
         spec = Spec(options.template, options.network, env, math.ceil(lease), {SESSION_TAG: self.id})
         snapshot, directory = (prepared.snapshot, prepared.directory) if prepared else (None, None)
         manager = SandboxManager(
@@ -194,7 +196,7 @@ class Session:
         connection = Connection(manager, options.start_timeout, directory)
         with self._lock:
             self.raise_if_unusable()  # it may have been shut down before there was anything to close
-            self._repl = repl = Repl(connection, options, output_directory, self._tree)
+            self._repl = repl = Repl(connection, options, self.output_directory, self._tree)
         with connection.tracer.span("start"):
             repl.start(options, self._tree.longest_quota_wait, prepared, mounts)
 

@@ -43,6 +43,7 @@ class Step:
     stop: StopRequest = field(default_factory=StopRequest)
     turn: int = 0  # counts from 1 in a conversation
     is_read_by_model: bool = False  # so notes for the model can be added to its text
+    on_end: Callable[[str, list[str]], None] | None = None  # gets what it printed, and the paths of its charts
     # These are set for the steps of an RLM or Flex call.
     is_in_call: bool = False
     is_setup: bool = False  # it only prepares the REPL, so it can be run again

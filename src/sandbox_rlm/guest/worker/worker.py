@@ -85,6 +85,7 @@ class Worker:
         uncompiled, lacking = self._importer.take_uncompiled(), self._inputs.lacking
         must_save = step.checkpoint and outcome != "not run"
         done = Done(step.step, outcome, _clipped(text), outputs, uncompiled, altered, lacking, must_save)
+        done = done._replace(error=done.text * (outcome in ("raised", "syntax")), charts=self._charts.take_paths())
         if must_save:
             self._checkpoint.save(
                 step.step, cell.imports if cell else (), send_result=lambda: self._link.send(done, body)
