@@ -8,6 +8,8 @@ from typing import Any, Literal
 import dspy
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pydantic
 import pytest
 
@@ -199,3 +201,48 @@ def test_a_table_and_an_image_share_a_model():
     case = Case(photo=dspy.Image("data:image/png;base64,AAAA"), sales=SALES)
     result = run_rlm("case -> answer", LOCAL, "SUBMIT([type(part).__name__ for part in case.values()])", case=case)
     assert result.answer == "['Image', 'DataFrame']"
+
+
+IN_POLARS = pl.from_pandas(SALES.reset_index()).cast({"shop": pl.Enum(["b", "a"])})
+
+
+class AnyTable(dspy.Signature):
+    sales: Any = dspy.InputField()
+    first: Any = dspy.OutputField()
+    sums: list[float] = dspy.OutputField()
+    summary: str = dspy.OutputField()
+
+
+@pytest.mark.parametrize("prelude", ["", pytest.param("import dspy", marks=needs_dspy_35)])
+@pytest.mark.parametrize(
+    ("sales", "name", "to_rows"),
+    [(IN_POLARS, "polars.DataFrame", ".to_dicts()"), (pa.table(SALES), "pyarrow.Table", ".to_pylist()")],
+    ids=["polars", "pyarrow"],
+)
+def test_polars_and_pyarrow_tables_go_in_through_tools_and_out(prelude, sales, name, to_rows):
+    def three(table):
+        assert type(table) in (type(sales), type(sales["sum"]))
+        return table[:3]
+
+    lm = Scripted()
+    steps = [
+        f"{prelude}\nfirst, sums = three(sales), three(sales['sum'])\nprint(first.shape, len(str(sales)) > 0)",
+        "SUBMIT(first, sums, first)",
+        "SUBMIT(first, first, '')",
+        "SUBMIT({'rows': [first]}, sums, '')",
+    ]
+    result = run_rlm(AnyTable, LOCAL, *steps, tools=[three], lm=lm, sales=sales)
+    outputs = [step["output"] for step in result.trajectory]
+    assert outputs[0] == "(3, 4) True" and "must be a string" in outputs[1]
+    assert "must be a list" in outputs[2] and to_rows in outputs[2]
+    (first,) = result.first["rows"]
+    assert first.schema == sales.schema and first.equals(sales[:3])
+    assert exactly(result.sums) == exactly([0.0, 1 / 7, 2 / 7])
+    prompt = str(lm.history[0]["messages"])
+    assert all(text in prompt for text in (name, "10,000 rows, 4 columns", "Europe/Berlin", "5,000 missing"))
+
+
+def test_a_bare_guest_is_sent_polars_and_a_changed_frame_is_reset(interpreters):
+    box, inputs = interpreters(backend="e2b", installable=[]), {"sales": IN_POLARS}
+    assert box("sales[0, 'sum'] = -1.0; sales['sum'].min()", inputs) == -1
+    assert box("sales", inputs).equals(IN_POLARS)

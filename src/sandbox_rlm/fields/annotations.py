@@ -75,7 +75,7 @@ def _field_types(kind: type) -> dict[str, Any]:
 
 
 def holds_array(value: Any) -> bool:
-    """Whether a value from the guest may. After `import dspy`, an array can still be in DSPy's wrapping."""
+    """Whether a value from the guest may hold an array. One that is still in DSPy's encoding counts as one."""
     level = [value]
     while level:
         kinds = set(map(type, level))
@@ -116,7 +116,7 @@ def _fitted(value: Any, wanted: list[Any]) -> Any:
 
 
 def _is_array_type(annotation: Any) -> bool:
-    return class_of(annotation).__module__.partition(".")[0] in ("numpy", "pandas")
+    return class_of(annotation).__module__.partition(".")[0] in ("numpy", "pandas", "pyarrow")
 
 
 def _is_list_or_text(annotation: Any) -> bool:

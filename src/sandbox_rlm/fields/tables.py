@@ -15,6 +15,12 @@ from . import annotations
 _MOST_COLUMNS = 60
 _ROWS = 5
 _HOW_TO_GIVE = "A pandas DataFrame. Where no code can be run, write its rows as a JSON list of objects."
+_TO_TEXT = {
+    "pandas": ".to_csv() or .to_string()",
+    "polars": ".write_csv(), or str(series.to_list())",
+    "pyarrow": "str(table.to_pylist())",
+}
+_TO_ROWS = {"pandas": '.to_dict("records")', "polars": ".to_dicts()", "pyarrow": ".to_pylist()"}
 
 
 class _DataFrame:
@@ -49,6 +55,8 @@ def _as_frame(value: Any) -> Any:
         return value
     if plain.is_a(value, "pandas", "Series"):
         raise ValueError("It must be a DataFrame. Convert the Series with .to_frame() or .reset_index().")
+    if plain.is_frame(value):
+        raise ValueError("It must be a pandas DataFrame. Convert it with .to_pandas().")
     if not isinstance(value, list) or not all(isinstance(row, dict) for row in value):
         raise ValueError("It must be a pandas DataFrame, or a list of rows, each a dict.")
     require_pandas()
@@ -68,21 +76,53 @@ def _cell(value: Any) -> Any:
     return value if value is None or type(value) in (str, int, float, bool) else str(value)
 
 
+def type_name(table: Any) -> str:
+    """As code in the guest would write it. A subclass arrives as its library's own class."""
+    return next(
+        f"{library}.{name}"
+        for library in ("pandas", "polars", "pyarrow")
+        for name in ("DataFrame", "Series", "Table", "RecordBatch")
+        if plain.is_a(table, library, name)
+    )
+
+
 def preview(table: Any) -> str:
-    """pandas' own text hides the middle columns and every type, which are what a model needs first."""
-    frame = table.to_frame() if table.ndim == 1 else table
-    shown = frame.iloc[:, :_MOST_COLUMNS]
-    lines = [f"{len(frame):,} rows" + ("" if table.ndim == 1 else f", {frame.shape[1]:,} columns")]
-    lines.append(f"Index: {type(frame.index).__name__}, names {list(frame.index.names)!r:.200}")
-    for label, column in shown.items():
-        missing = int(column.isna().sum())
-        lines.append(f"{label!r:.80}: {column.dtype}" + (f", {missing:,} missing" if missing else ""))
+    """A library's own text leaves out columns or their types, which are what a model needs first."""
+    frame = table if plain.is_frame(table) else table.to_frame()
+    lines = [f"{len(frame):,} rows" + (f", {frame.shape[1]:,} columns" if frame is table else "")]
+    if plain.is_a(frame, "pandas", "DataFrame"):
+        lines.append(f"Index: {type(frame.index).__name__}, names {list(frame.index.names)!r:.200}")
+    columns, rows = _first_columns_and_rows(frame)
+    for label, dtype, missing in columns:
+        lines.append(f"{label!r:.80}: {dtype!s:.300}" + (f", {missing:,} missing" if missing else ""))
     if frame.shape[1] > _MOST_COLUMNS:
         lines.append(f"and {frame.shape[1] - _MOST_COLUMNS:,} more columns")
     text = io.StringIO()
-    rows = [("(index)", *shown.columns), *shown.head(_ROWS).itertuples(name=None)]
     csv.writer(text, lineterminator="\n").writerows([_shortened(str(cell)) for cell in row] for row in rows)
     return "\n".join([*lines, "First rows:", text.getvalue().removesuffix("\n")])
+
+
+def _first_columns_and_rows(frame: Any) -> tuple[list[tuple[Any, Any, int]], list[Any]]:
+    """Each column's label, type and number of missing values. Then a row of labels, and the rows of cells."""
+    if plain.is_a(frame, "pandas", "DataFrame"):
+        shown = frame.iloc[:, :_MOST_COLUMNS]
+        columns = [(label, column.dtype, int(column.isna().sum())) for label, column in shown.items()]
+        return columns, [("(index)", *shown.columns), *shown.head(_ROWS).itertuples(name=None)]
+    if plain.is_a(frame, "polars", "DataFrame"):
+        arrays = frame.get_columns()[:_MOST_COLUMNS]
+        columns = [(series.name, series.dtype, series.null_count()) for series in arrays]
+    else:
+        arrays = frame.columns[:_MOST_COLUMNS]
+        columns = [(name, each.type, each.null_count) for name, each in zip(frame.schema.names, arrays, strict=False)]
+    return columns, [[label for label, _, _ in columns], *zip(*map(_first_cells, arrays), strict=True)]
+
+
+def _first_cells(array: Any) -> list[Any]:
+    first = array[:_ROWS]
+    try:
+        return list(first.to_pylist() if plain.is_arrow_array(first) else first.to_list())
+    except (ValueError, OverflowError):  # Python has no value for some, such as a date after the year 9999
+        return ["..."] * len(first)
 
 
 def _shortened(text: str) -> str:
@@ -107,10 +147,15 @@ def check_submitted(answer: Mapping[str, Any], annotations: Mapping[str, Any]) -
         annotation = annotations.get(name)
         tables = list(_tables_in(value))
         if tables and annotation is str:
-            return f"`{name}` must be a string, not a table. Convert it, as with .to_csv() or .to_string()."
-        if any(table.ndim == 2 for table in tables) and _is_only_lists(annotation):
-            return f'`{name}` must be a list, not a DataFrame. Convert it, as with .to_dict("records").'
+            return f"`{name}` must be a string, not a table. Convert it, as with {_advice(tables[0], _TO_TEXT)}."
+        if any(map(plain.is_frame, tables)) and _is_only_lists(annotation):
+            frame = next(filter(plain.is_frame, tables))
+            return f"`{name}` must be a list, not a table. Convert it, as with {_advice(frame, _TO_ROWS)}."
     return None
+
+
+def _advice(table: Any, by_library: dict[str, str]) -> str:
+    return by_library[type_name(table).partition(".")[0]]
 
 
 def _is_only_lists(annotation: Any) -> bool:

@@ -110,9 +110,11 @@ def descriptions(inputs: Mapping[str, Any]) -> dict[str, dict[str, str]]:
 def _description(value: Any) -> dict[str, str]:
     name = type(value).__name__
     if plain.is_table(value):
-        return {"type_name": f"pandas.{'Series' if value.ndim == 1 else 'DataFrame'}", "preview": tables.preview(value)}
+        return {"type_name": tables.type_name(value), "preview": tables.preview(value)}
     if plain.is_a(value, "numpy", "ndarray"):
         return {"type_name": f"numpy.{name} of {value.dtype}, with shape {value.shape}"}
+    if plain.is_arrow_array(value):
+        return {"type_name": f"pyarrow.{name} of {value.type}, with {len(value):,} items"}
     if plain.is_array(value):
         return {"type_name": f"pandas {name} of {value.dtype}, with {len(value):,} items"}
     if named_tuples.is_one(value):

@@ -245,10 +245,12 @@ def is_surely_past(limit: int, value: Any) -> bool:
 
 def in_memory(value: Any, sample: int = _SAMPLE) -> float:
     """About how many bytes the guest needs for a value that can be sent."""
-    if plain.is_table(value):
+    if plain.is_a(value, "pandas", "DataFrame", "Series"):
         usage = value.memory_usage(deep=True)
         return float(usage.sum() if value.ndim == 2 else usage)
-    if plain.is_a(value, "numpy", "ndarray"):
+    if plain.is_a(value, "polars", "DataFrame", "Series"):
+        return float(value.estimated_size())
+    if plain.is_table(value) or plain.is_array(value):
         return float(value.nbytes)
     if plain.has_fields(value) and not plain.has_own_form(value):
         value = host.simplify(value)

@@ -22,7 +22,7 @@ from typing import Any
 
 from . import codec, plain
 
-_TABLE_KINDS = ("DataFrame", "Series", "Index", "ExtensionArray", "column", "ndarray", "scalar")
+_TABLE_KINDS = ("DataFrame", "Series", "Index", "ExtensionArray", "column", "ndarray", "scalar", "pyarrow", "polars")
 
 
 def _write_table(table: Any) -> plain.Tagged:

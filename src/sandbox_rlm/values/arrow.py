@@ -68,7 +68,7 @@ def write(array: Any) -> dict[str, Any]:
         children = _children(pa, array)
         if not pa.types.is_dictionary(kind):
             buffers = array.buffers()[: kind.num_buffers]
-            fields = [[field.name, field.nullable] for field in map(kind.field, range(kind.num_fields))]
+            fields = [write_field(kind.field(position)) for position in range(kind.num_fields)]
     if maker == "timestamp":
         _check_zone(kind.tz)
     form["fields"], form["children"] = fields, [write(child) for child in children]
@@ -76,6 +76,16 @@ def write(array: Any) -> dict[str, Any]:
     if (shortfall := (len(array) + 7) // 8 - _size(form)) > MAX_INPUTS:
         raise TooLarge(MAX_INPUTS)
     return form | {"padding": bytes(shortfall)} if shortfall > 0 else form
+
+
+def write_field(field: Any) -> list[Any]:
+    """All of a field but its type, which the reader takes from the field's array."""
+    return [field.name, field.nullable, *([field.metadata] if field.metadata else [])]
+
+
+def read_field(form: list[Any], array: Any) -> Any:
+    name, *details = form
+    return libraries.load("pyarrow").field(name, array.type, *details)
 
 
 def _children(pa: Any, array: Any) -> list[Any]:
@@ -99,9 +109,7 @@ def read(form: dict[str, Any]) -> Any:
     length, children = form["length"], [read(child) for child in form["children"]]
     if not 0 <= length <= 8 * _size(form):
         raise ValueError("an array is longer than its data")
-    fields = [
-        pa.field(name, child.type, nullable) for (name, nullable), child in zip(form["fields"], children, strict=False)
-    ]
+    fields = [read_field(field, child) for field, child in zip(form["fields"], children, strict=False)]
     # Only the first buffer, which marks the missing values, can be absent. Arrow checks the size of an empty one.
     buffers = [pa.py_buffer(buffer or b"") if buffer or at else None for at, buffer in enumerate(form["buffers"])]
     match form["type"], children:

@@ -1,4 +1,10 @@
-"""numpy, pandas and pyarrow, which neither side imports until a value needs them."""
+"""numpy, pandas, pyarrow and polars, which neither side imports until a value needs them.
+
+Theory of operation. The host has a library or lacks it, and each step tells the guest which it lacks. The guest can be
+sent any. It asks at the moment that a codec loads one, as it does for a step's own `import`, so reading or writing the
+first table may wait for the host. The host could not send them ahead: it does not see what DSPy's encoder carries, and
+cannot know that a step will return a table.
+"""
 
 import functools
 import importlib
@@ -12,10 +18,10 @@ providers: list[Callable[..., None]] = []
 
 
 def load(name: str) -> Any:
-    """Its `ImportError` gives the first cause, such as a missing system library, which numpy and pandas bury."""
+    """Import a library. The `ImportError` names the first cause, such as a missing system library."""
     for provide in providers:
-        # pandas looks for pyarrow only once, as it is imported.
-        provide(*{"numpy": ["numpy"]}.get(name, ["pyarrow", "pandas"]))
+        # These look for each other only once, as they are imported, so all must be there before the first is.
+        provide(*(["numpy"] if name == "numpy" else ["pyarrow", "pandas", name]))
     if name == "pandas":
         load("numpy")  # pandas 2 would drop the cause of numpy's failure
     try:
@@ -44,7 +50,7 @@ class Receiver:
         self._lacks, self._has_told = lacks, False
 
     def takes_arrays_of(self, *libraries: str) -> bool:
-        """If it does not, the step's output says so, once."""
+        """Whether the receiver has these libraries. If not, the step's output says so, once."""
         lacking = [name for name in libraries if name in self._lacks]
         if lacking and not self._has_told:
             self._has_told = True

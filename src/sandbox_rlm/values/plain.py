@@ -71,6 +71,8 @@ def simplify(value: Any) -> Any:
         raise Unsendable(value, f"it is a {type(value).__name__} with nanoseconds. {_TOO_FINE}")
     if is_array(value) or is_a(value, "array", "array"):
         return as_list(value)
+    if is_a(value, "pyarrow", "Scalar"):
+        return value.as_py()
     if has_fields(value):
         return next(filter(None, (write(value) for write in writers)), None) or fields(value, as_previewed=False)
     for base, convert in _BASES.items():
@@ -94,6 +96,9 @@ def as_itself(value: Any) -> Any:
     if is_a(value, "numpy", "ndarray"):
         if value.ndim and libraries.receiver.takes_arrays_of("numpy"):
             return write_table(value)
+    elif is_arrow_array(value):
+        if libraries.receiver.takes_arrays_of("pyarrow"):
+            return write_table(value)
     elif is_table(value) or (is_array(value) and libraries.receiver.takes_arrays_of("pandas", "pyarrow")):
         return write_table(value)
     return None
@@ -103,6 +108,8 @@ def as_list(array: Any) -> Any:
     """An array or index, one step plainer."""
     if is_a(array, "numpy", "matrix"):  # each of its rows is a matrix again
         array = array.A
+    if is_arrow_array(array):
+        return array.to_pylist()
     return _from_numpy(array) if is_a(array, "numpy", "ndarray") else array.tolist()
 
 
@@ -117,17 +124,32 @@ def has_own_form(value: object) -> bool:
     return hasattr(type(value), "_for_sandbox")
 
 
+def is_frame(value: object) -> bool:
+    """Whether it is a table with rows and columns."""
+    return (
+        is_a(value, "pandas", "DataFrame")
+        or is_a(value, "polars", "DataFrame")
+        or is_a(value, "pyarrow", "Table", "RecordBatch")
+    )
+
+
 def is_table(value: object) -> bool:
-    return is_a(value, "pandas", "DataFrame", "Series")
+    """Whether it is a frame or a series."""
+    return is_frame(value) or is_a(value, "pandas", "Series") or is_a(value, "polars", "Series")
 
 
 def is_array(value: object) -> bool:
-    """One of numpy's or pandas', or an index."""
+    """Whether it is an array or an index. Unlike a table, one of these becomes a list where a list is wanted."""
     return (
         is_a(value, "numpy", "ndarray")
         or is_a(value, "pandas", "Index")
         or is_a(value, "pandas.api.extensions", "ExtensionArray")
+        or is_arrow_array(value)
     )
+
+
+def is_arrow_array(value: object) -> bool:
+    return is_a(value, "pyarrow", "Array", "ChunkedArray")
 
 
 def has_fields(value: object) -> bool:
@@ -223,6 +245,8 @@ def _has_own_serializer(kind: type) -> bool:
 
 
 def _advice(value: object) -> str:
+    if is_a(value, "polars", "LazyFrame"):
+        return "Run the query first, with .collect()."
     if hasattr(value, "to_pandas"):
         return "Convert it first, with .to_pandas()."
     if hasattr(value, "read"):

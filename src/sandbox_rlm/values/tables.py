@@ -1,4 +1,4 @@
-"""The tables and arrays of numpy and pandas.
+"""The tables and arrays of numpy, pandas, pyarrow and polars.
 
 Theory of operation. A table is taken apart into labels and columns, and a column into bare memory: a numpy buffer, or
 Arrow buffers (see arrow.py). Only a column of Python objects has cells, which are written as ordinary values. A cell
@@ -25,35 +25,27 @@ _MOST_SEPARATE_COLUMNS = 50  # pandas is slow with more, and warns of it
 _MOST_EMPTY_ROWS = 2**20  # they take no room in an array, but do as lists
 _NULLABLE = r"U?Int(8|16|32|64)|Float(32|64)|boolean"
 _SIMPLE = CARRIED - {list, tuple, dict, set, frozenset}
+_POLARS_SIMPLE = r"U?Int(8|16|32|64|128)|Float(16|32|64)|Boolean|String|Binary|Date|Time|Null"
 
 
 def write(table: Any) -> Tagged:
+    """`table` is anything for which `plain.is_table` or `plain.is_array` holds."""
     if is_a(table, "numpy", "ndarray"):
         return _write_ndarray(table)
     try:
-        pd, _ = libraries.load("pandas"), libraries.load("pyarrow")
+        libraries.load("pyarrow")
     except ImportError as error:
-        advice = "Install it, or convert the value, as with .to_dict() or .tolist()."
+        advice = "Install it, or convert the value to lists or dicts."
         raise Unsendable(table, f"a {type(table).__name__} needs pyarrow. {advice} ({error})") from None
-    if table.size > MAX_INPUTS:
-        raise TooLarge(MAX_INPUTS)
-    if isinstance(table, pd.Index):
-        return Tagged("Index", _write_index(table, "this index"))
-    if isinstance(table, pd.api.extensions.ExtensionArray):
-        is_numpy = type(table) is pd.arrays.NumpyExtensionArray  # its type is only a wrapper of numpy's
-        series = pd.Series(table, dtype=table.dtype.numpy_dtype if is_numpy else table.dtype, copy=False)
-        return Tagged("ExtensionArray", _Column(series, "this array"))
-    form = {"index": _write_index(table.index, "the index"), "attrs": _write_label(table.attrs, "attrs")}
-    if table.ndim == 1:
-        return Tagged(
-            "Series", form | {"name": _write_label(table.name, "the name"), "data": _Column(table, "this Series")}
-        )
-    data = [_Column(values, f"the column {label!r:.80}") for label, values in table.items()]
-    return Tagged("DataFrame", form | {"columns": _write_index(table.columns, "the column labels"), "data": data})
+    if is_a(table, "polars", "DataFrame", "Series"):
+        return _write_polars(table)
+    if is_a(table, "pyarrow", "Table", "RecordBatch") or plain.is_arrow_array(table):
+        return _write_pyarrow(table)
+    return _write_pandas(table)
 
 
 def read(kind: str, form: Any) -> Any:
-    """The other side may have another version of pandas, so a failure here need not mean a broken protocol."""
+    """The other side may have another version of the library, so a failure here need not mean a broken protocol."""
     try:
         return _READERS[kind](form)
     except (MemoryError, Unsendable):
@@ -67,12 +59,12 @@ def read(kind: str, form: Any) -> Any:
 class _Column:
     """A column that is converted only when the encoder reaches it, so a fingerprint never copies a whole table."""
 
-    def __init__(self, values: Any, name: str) -> None:
-        self._values, self._name = values, name
+    def __init__(self, write: Callable[[Any], Tagged], values: Any, name: str) -> None:
+        self._write, self._values, self._name = write, values, name
 
     def _for_sandbox(self) -> Tagged:
         with _naming_in_refusals(self, self._name):
-            return _write_column(self._values)
+            return self._write(self._values)
 
 
 def _write_label(value: Any, name: str) -> Any:
@@ -90,23 +82,41 @@ def _naming_in_refusals(culprit: object, name: str) -> Iterator[None]:
     except Unsendable as refusal:
         raise Unsendable(culprit, f"{name} holds an object that is refused: {refusal.reason:.300}") from None
     except (ValueError, TypeError, NotImplementedError, OverflowError) as error:  # Arrow's errors among them
-        advice = "Convert it first, as with .astype(str)."
+        advice = "Convert it first, to strings for example."
         raise Unsendable(culprit, f"{name} would not stay the same: {error!s:.200}. {advice}") from None
 
 
 # pandas: labels, frames and series.
 
 
+def _write_pandas(table: Any) -> Tagged:
+    pd = libraries.load("pandas")
+    if table.size > MAX_INPUTS:
+        raise TooLarge(MAX_INPUTS)
+    if isinstance(table, pd.Index):
+        return Tagged("Index", _write_index(table, "this index"))
+    if isinstance(table, pd.api.extensions.ExtensionArray):
+        is_numpy = type(table) is pd.arrays.NumpyExtensionArray  # its type is only a wrapper of numpy's
+        series = pd.Series(table, dtype=table.dtype.numpy_dtype if is_numpy else table.dtype, copy=False)
+        return Tagged("ExtensionArray", _Column(_write_column, series, "this array"))
+    form = {"index": _write_index(table.index, "the index"), "attrs": _write_label(table.attrs, "attrs")}
+    if table.ndim == 1:
+        column = _Column(_write_column, table, "this Series")
+        return Tagged("Series", form | {"name": _write_label(table.name, "the name"), "data": column})
+    data = [_Column(_write_column, values, f"the column {label!r:.80}") for label, values in table.items()]
+    return Tagged("DataFrame", form | {"columns": _write_index(table.columns, "the column labels"), "data": data})
+
+
 def _write_index(index: Any, what: str, is_level: bool = False) -> list[Any]:
     pd = libraries.load("pandas")
     if isinstance(index, pd.MultiIndex):
         levels = [_write_index(level, what, is_level=True) for level in index.levels]
-        return ["levels", levels, [_Column(pd.Series(codes), what) for codes in index.codes]]
+        return ["levels", levels, [_Column(_write_column, pd.Series(codes), what) for codes in index.codes]]
     name = _write_label(index.name, f"the name of {what}")
     if isinstance(index, pd.RangeIndex) and not is_level:
         return ["range", name, index.start, index.stop, index.step]
     frequency = index.freq if isinstance(index, (pd.DatetimeIndex, pd.TimedeltaIndex)) else None
-    return ["values", name, _Column(index, what), _write_label(frequency, f"the frequency of {what}")]
+    return ["values", name, _Column(_write_column, index, what), _write_label(frequency, f"the frequency of {what}")]
 
 
 def _read_index(form: list[Any]) -> Any:
@@ -227,6 +237,154 @@ def _strings(pd: Any, array: Any, storage: str, uses_na: bool) -> Any:
             dtype = pd.StringDtype(each) if uses_na else pd.StringDtype(each, na_value=float("nan"))
             return dtype.__from_arrow__(array)
     return array.to_numpy(zero_copy_only=False)
+
+
+# pyarrow: a table as its fields and its columns. A column's chunks arrive as one.
+
+
+def _write_pyarrow(table: Any) -> Tagged:
+    if plain.is_arrow_array(table):
+        with _naming_in_refusals(table, "this array"):
+            return _write_pyarrow_array(table)
+    kind = "Table" if is_a(table, "pyarrow", "Table") else "RecordBatch"
+    fields = [arrow.write_field(field) for field in table.schema]
+    columns = [
+        _Column(_write_pyarrow_array, values, f"the column {name!r:.80}")
+        for name, values in zip(table.schema.names, table.columns, strict=True)
+    ]
+    return Tagged("pyarrow", [kind, table.num_rows, fields, columns, table.schema.metadata])
+
+
+def _write_pyarrow_array(array: Any) -> Tagged:
+    if array.nbytes > MAX_INPUTS:
+        raise TooLarge(MAX_INPUTS)
+    return Tagged("pyarrow", ["Array" if is_a(array, "pyarrow", "Array") else "ChunkedArray", arrow.write(array)])
+
+
+def _read_pyarrow(form: list[Any]) -> Any:
+    pa = libraries.load("pyarrow")
+    match form:
+        case ["Array", data]:
+            return arrow.read(data)
+        case ["ChunkedArray", data]:
+            return pa.chunked_array([arrow.read(data)])
+        case ["Table" | "RecordBatch" as kind, int(rows), list(fields), list(columns), metadata]:
+            if not all(map(plain.is_arrow_array, columns)):
+                raise ValueError("a column is malformed")
+            _check_rows(rows, columns)
+            if not columns:  # no other way to make one keeps the number of rows
+                batch = pa.RecordBatch.from_struct_array(pa.array([{}] * rows, pa.struct([])))
+                batch = batch.replace_schema_metadata(metadata) if metadata else batch
+                return pa.Table.from_batches([batch]) if kind == "Table" else batch
+            schema = pa.schema([arrow.read_field(*each) for each in zip(fields, columns, strict=True)], metadata)
+            return getattr(pa, kind).from_arrays(columns, schema=schema)
+    raise ValueError("a table is malformed")
+
+
+def _check_rows(rows: int, columns: list[Any]) -> None:
+    if any(len(column) != rows for column in columns) or not (columns or 0 <= rows <= _MOST_EMPTY_ROWS):
+        raise ValueError(f"the table does not have {rows:,} rows of data")
+
+
+# polars: a series as its name, its type and an Arrow array. The array alone would not tell an Enum from a Categorical.
+
+
+def _write_polars(table: Any) -> Tagged:
+    if is_a(table, "polars", "Series"):
+        with _naming_in_refusals(table, "this Series"):
+            return _write_polars_series(table)
+    columns = [_Column(_write_polars_series, each, f"the column {each.name!r:.80}") for each in table.get_columns()]
+    return Tagged("polars", ["DataFrame", table.height, columns])
+
+
+def _write_polars_series(series: Any) -> Tagged:
+    if series.estimated_size() > MAX_INPUTS:
+        raise TooLarge(MAX_INPUTS)
+    described = _write_polars_type(series.dtype)
+    with _polars_errors():
+        array = series.cast(_read_polars_type(described, for_arrow=True)).to_arrow()
+    return Tagged("polars", ["Series", series.name, described, arrow.write(array)])
+
+
+def _read_polars(form: list[Any]) -> Any:
+    pl = libraries.load("polars")
+    with _polars_errors():
+        match form:
+            case ["Series", str(name), list(described), data]:
+                # polars gets only an array of the type that it would itself have written.
+                expected = pl.Series(dtype=_read_polars_type(described, for_arrow=True)).to_arrow().type
+                array = arrow.read(data)
+                array = array if array.type == expected else array.cast(expected)
+                return pl.Series(name, array).cast(_read_polars_type(described))
+            case ["DataFrame", int(rows), list(columns)] if all(type(each) is pl.Series for each in columns):
+                _check_rows(rows, columns)
+                if not columns:
+                    return pl.DataFrame([pl.Series("none", [None] * rows)]).drop("none")
+                return pl.DataFrame({each.name: each for each in columns})  # a list would rename a column named ""
+    raise ValueError("a table is malformed")
+
+
+def _write_polars_type(dtype: Any) -> list[Any]:
+    """The name of its class, and then its arguments."""
+    match name := dtype.base_type().__name__:
+        case "List":
+            return [name, _write_polars_type(dtype.inner)]
+        case "Array":
+            return [name, _write_polars_type(dtype.inner), dtype.size]
+        case "Map":
+            return [name, _write_polars_type(dtype.key), _write_polars_type(dtype.value)]
+        case "Struct":
+            return [name, {field.name: _write_polars_type(field.dtype) for field in dtype.fields}]
+        case "Enum":
+            return [name, dtype.categories.to_list()]
+        case "Categorical" if (shared := getattr(dtype, "categories", None)) is not None and not shared.is_global():
+            return [name, shared.name(), shared.namespace(), _write_polars_type(shared.physical())]
+        case "Datetime":
+            return [name, dtype.time_unit, dtype.time_zone]
+        case "Duration":
+            return [name, dtype.time_unit]
+        case "Decimal":
+            return [name, dtype.precision, dtype.scale]
+        case _ if name == "Categorical" or re.fullmatch(_POLARS_SIMPLE, name):
+            return [name]
+    raise ValueError(f"its type is {dtype}")
+
+
+def _read_polars_type(described: list[Any], for_arrow: bool = False) -> Any:
+    """Arrow has no 128-bit integers, so `for_arrow` puts strings in their place."""
+    pl = libraries.load("polars")
+    match described:
+        case ["List", inner]:
+            return pl.List(_read_polars_type(inner, for_arrow))
+        case ["Array", inner, int(size)]:
+            return pl.Array(_read_polars_type(inner, for_arrow), size)
+        case ["Map", key, value]:
+            return pl.Map(_read_polars_type(key, for_arrow), _read_polars_type(value, for_arrow))
+        case ["Struct", dict(fields)]:
+            return pl.Struct({name: _read_polars_type(inner, for_arrow) for name, inner in fields.items()})
+        case ["Enum", list(categories)]:
+            return pl.Enum(categories)
+        case ["Categorical"]:
+            return pl.Categorical()
+        case ["Categorical", str(name), str(namespace), physical]:
+            return pl.Categorical(pl.Categories(name, namespace, _read_polars_type(physical)))
+        case ["Datetime" | "Duration" | "Decimal" as name, *arguments]:
+            return getattr(pl, name)(*arguments)
+        case ["Int128" | "UInt128"] if for_arrow:
+            return pl.String
+        case [str(name)] if re.fullmatch(_POLARS_SIMPLE, name):
+            return getattr(pl, name)
+    raise ValueError(f"there is no type {described!r:.80}")
+
+
+@contextlib.contextmanager
+def _polars_errors() -> Iterator[None]:
+    """Raises them as `ValueError`. A panic is no `Exception`, so it would pass for a request to stop the program."""
+    errors = libraries.load("polars").exceptions
+    try:
+        yield
+    except (errors.PolarsError, errors.PanicException) as error:
+        raise ValueError(str(error)) from None
 
 
 # numpy: an array as its class, its type, its shape and its memory.
@@ -375,4 +533,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "column": _read_column,
     "ndarray": _read_ndarray,
     "scalar": _read_scalar,
+    "pyarrow": _read_pyarrow,
+    "polars": _read_polars,
 }
