@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import pydantic
 
+from ..errors import some_of
 from ..protocol.messages import Done
 from ..protocol.stream import ProtocolError
 from ..values.codec import loads
@@ -33,6 +34,10 @@ class Briefing:
             with contextlib.suppress(ValueError):
                 self._notes.remove(note)
 
+    @property
+    def waiting(self) -> list[str]:
+        return list(self._notes)
+
     def appended_to(self, text: str) -> str:
         """`text`, and then a line for each waiting note, which now counts as said."""
         notes = dict.fromkeys(self._notes.popleft() for _ in range(len(self._notes)))
@@ -46,14 +51,19 @@ SETUP_LEFT_OUT = "The set-up code was not run in the new process, since that kep
 WORKERS_KEEP_DYING = "New ones keep dying too, so something that earlier code left running may be killing them."
 
 _SUCCESSOR = "A new one has the same files, inputs and tools, but no threads, child processes, seeds or settings."
+_RESUMED = (
+    "This conversation goes on in a new sandbox. The working directory, imports, plain variables and inputs of earlier "
+    "turns are back, but no other files, threads, child processes, seeds or settings."
+)
 _MOST_NAMES = 50
 
 
 class _Restored(pydantic.BaseModel):
-    as_of: int
+    as_of: int = 0
     lost: list[str]
     reset: list[str]
     detached: list[str]
+    moved: list[str] = []
 
 
 def is_shortage(error: str) -> bool:
@@ -79,10 +89,7 @@ def on_death(death: WorkerDied, is_before_turn: bool) -> str:
 
 def on_variables(restoring: Done, body: bytes, altered_inputs: list[str], last_finished: int) -> str:
     """From the result of the step that restored them in a new worker."""
-    try:
-        restored = _Restored.model_validate(loads(body)) if restoring.outcome == "value" else None
-    except pydantic.ValidationError:
-        raise ProtocolError("a malformed list of variables") from None
+    restored = _read(body) if restoring.outcome == "value" else None
     if restored is None or not (restored.as_of or restored.as_of == last_finished):
         return f"{_SUCCESSOR} All variables and imports were lost."
     is_current = restored.as_of == last_finished
@@ -91,7 +98,22 @@ def on_variables(restoring: Done, body: bytes, altered_inputs: list[str], last_f
         if is_current
         else "but from before the last finished step: check them"
     )
-    sentences = [_SUCCESSOR, f"Imports and plain variables are back, {when}."]
+    return " ".join([_SUCCESSOR, f"Imports and plain variables are back, {when}.", *_losses(restored, altered_inputs)])
+
+
+def on_resuming(body: bytes) -> list[str]:
+    """From the result of the step that loaded a saved state. It names no path, so a rerun gets the same text."""
+    return [_RESUMED, *_losses(_read(body), [])]
+
+
+def _read(body: bytes) -> _Restored:
+    try:
+        return _Restored.model_validate(loads(body))
+    except pydantic.ValidationError:
+        raise ProtocolError("a malformed list of variables") from None
+
+
+def _losses(restored: _Restored, altered_inputs: list[str]) -> Iterator[str]:
     for opening, names in (
         (
             "Now copies, which no longer share data with the array, file or module that they came from",
@@ -99,8 +121,7 @@ def on_variables(restoring: Done, body: bytes, altered_inputs: list[str], last_f
         ),
         ("Lost, so make them again", restored.lost),
         ("Back at their first values", restored.reset + altered_inputs),
+        ("The working directory has another path now, and these hold the old one as text", restored.moved),
     ):
         if names:
-            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-            sentences.append(f"{opening}: {', '.join(name[:80] for name in names[:_MOST_NAMES])}{more}.")
-    return " ".join(sentences)
+            yield f"{opening}: {some_of(names, _MOST_NAMES)}."

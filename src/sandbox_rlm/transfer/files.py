@@ -9,11 +9,12 @@ when all is there do the files get their real names. If anything fails before th
 import contextlib
 import errno
 import io
+import itertools
 import math
 import os
 import time
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO
 
@@ -96,10 +97,19 @@ def send_selected(
             if names := some_of(joined(top, item.name) for item in source if item.is_committed_credential):
                 logger.warning("Sent to the sandbox as committed, though they look like credentials: %s.", names)
             contents |= {joined(top, item.name): item for item in with_clones(source, clones) if item.is_sent}
-        delivery = _Delivery(connection, until)
-        delivery.check_room(sum(len(each) if isinstance(each, bytes) else each.size for each in contents.values()))
-        delivery.deliver(folders, contents)
+        size = sum(len(each) if isinstance(each, bytes) else each.size for each in contents.values())
+        parts = itertools.chain(
+            ((Part(folder, FOLDER), b"") for folder in folders), *itertools.starmap(_parts_of, contents.items())
+        )
+        send_parts(parts, size, connection, until)
     return held_back
+
+
+def send_parts(parts: Iterable[tuple[Part, bytes]], size: int, connection: Connection, until: float) -> None:
+    """Each part comes with its bytes, of which there are `size` in all. If it raises, the guest has none of them."""
+    delivery = _Delivery(connection, until)
+    delivery.check_room(size)
+    delivery.deliver(parts)
 
 
 def some_of(names: Iterable[str], most: int = 5) -> str:
@@ -168,12 +178,11 @@ class _Delivery:
             raise OSError(errno.ENOSPC, f"{needs}, and the sandbox's disk has {free // MiB:,} MiB free. {_ENLARGE}")
         self._batch_size = max(_SMALLEST_BATCH, min((free - size) // 2, _LARGEST_BATCH))
 
-    def deliver(self, folders: Sequence[str], contents: Mapping[str, bytes | Item]) -> None:
+    def deliver(self, parts: Iterable[tuple[Part, bytes]]) -> None:
         self._upload = ChunkedUpload(self._connection, "files", self._until)
         try:
-            self._parts += [Part(folder, FOLDER) for folder in folders]
-            for name, each in contents.items():
-                self._add(name, each)
+            for part, data in parts:
+                self._add(part, data)
             self._send_batch(is_last=True)
             self._upload.finish()
         except BaseException as error:
@@ -184,37 +193,18 @@ class _Delivery:
                 raise OSError(errno.ENOSPC, f"{str(error.strerror).removesuffix('.')}. {_ENLARGE}") from None
             raise
 
-    def _add(self, name: str, item: bytes | Item) -> None:
-        if isinstance(item, bytes):
-            self._add_file(Part(name, FILE, length=len(item), modified=int(time.time())), io.BytesIO(item))
-        elif item.link:
-            self._parts.append(Part(name, LINK, link=item.link))
-        elif item.is_folder:
-            self._parts.append(Part(name, FOLDER))
-        elif file := _open(name, item):
-            with file:
-                size = file.seek(0, os.SEEK_END)
-                file.seek(0)
-                is_executable = bool(item.status.st_mode & 0o111)
-                self._add_file(Part(name, FILE, 0, size, is_executable, int(item.status.st_mtime)), file)
+    def _add(self, part: Part, data: bytes) -> None:
+        rest = memoryview(data)
+        while len(rest) > (room := self._batch_size - (self._upload.tell() - self._batch_start)):
+            if room:
+                self._upload.write(rest[:room])
+                self._parts.append(part._replace(length=room))
+                part, rest = part._replace(offset=part.offset + room, length=part.length - room), rest[room:]
+            self._send_batch()
+        self._upload.write(rest)
+        self._parts.append(part)
         if len(self._parts) >= _MOST_PARTS:
             self._send_batch()
-
-    def _add_file(self, whole: Part, file: IO[bytes]) -> None:
-        offset = 0
-        while True:
-            room = self._batch_size - (self._upload.tell() - self._batch_start)
-            length = min(whole.length - offset, room, MiB)
-            data = file.read(length)
-            if len(data) < length:
-                raise ValueError(f"{whole.name!r} shrank while it was being sent. Send it once it is whole.")
-            self._upload.write(data)
-            self._parts.append(whole._replace(offset=offset, length=length))
-            offset += length
-            if offset == whole.length:
-                return
-            if length == room:
-                self._send_batch()
 
     def _send_batch(self, is_last: bool = False) -> None:
         # Once a file has its real name, a repeat of its last part would make a file of that part alone.
@@ -225,6 +215,24 @@ class _Delivery:
         self._parts, self._batch_start, self._is_first_batch = [], self._upload.tell(), False
         if is_last and not is_only:
             self._connection.ask("place", self._staging, until=self._until)
+
+
+def _parts_of(name: str, item: bytes | Item) -> Iterator[tuple[Part, bytes]]:
+    if isinstance(item, bytes):
+        yield Part(name, FILE, length=len(item), modified=int(time.time())), item
+    elif item.link:
+        yield Part(name, LINK, link=item.link), b""
+    elif item.is_folder:
+        yield Part(name, FOLDER), b""
+    elif file := _open(name, item):
+        with file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            is_executable, modified = bool(item.status.st_mode & 0o111), int(item.status.st_mtime)
+            for offset in range(0, size or 1, MiB):
+                if len(data := file.read(length := min(size - offset, MiB))) < length:
+                    raise ValueError(f"{name!r} shrank while it was being sent. Send it once it is whole.")
+                yield Part(name, FILE, offset, length, is_executable, modified), data
 
 
 def _open(name: str, item: Item) -> IO[bytes] | None:

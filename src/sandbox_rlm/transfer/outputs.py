@@ -37,6 +37,12 @@ class Outputs:
         self._problems: Problems = {}
         self._before_death: Listing | None = None
         self._doubtful: dict[str, int] = {}  # their versions
+        self._inherited: dict[str, Listing] = {}  # by name at the top: what an earlier sandbox has copied already
+
+    def inherit(self) -> None:
+        """What outputs/ holds now comes from a saved state. An entry at its top is copied once it changes."""
+        if self._mirror:
+            self._inherited = _by_top(ask_for_listing(self._connection, "outputs", thorough=False))
 
     def fetch(self, fingerprint: int | None, *, is_final: bool) -> str | None:
         """What could not be saved is reported after every step. What is unfinished matters only at the end."""
@@ -93,11 +99,16 @@ class Outputs:
             return
         self._note_doubts()
         was_there = self._mirror.target.exists()
-        self._problems = self._mirror.update(listing)
+        self._problems = self._mirror.update(self._without_inherited(listing) if self._inherited else listing)
         if top and top.kind != FOLDER:
             self._problems[""] = UNUSABLE.get(top.kind, "it has to be a folder. Move it aside, and make the folder.")
         if not was_there and self._mirror.target.exists():
             logger.info("Saving the sandbox's outputs in %s", self._mirror.target)
+
+    def _without_inherited(self, listing: Listing) -> Listing:
+        tops = _by_top(listing)
+        self._inherited = {top: entries for top, entries in self._inherited.items() if tops.get(top) == entries}
+        return {name: entry for name, entry in listing.items() if name.partition("/")[0] not in self._inherited}
 
     def _note_doubts(self) -> None:
         versions = {name: entry.version for name, entry in self.listing.items() if entry.has_contents}
@@ -106,3 +117,11 @@ class Outputs:
             closed = {name: entry.version for name, entry in self._before_death.items() if entry.kind == FILE}
             self._doubtful |= {name: version for name, version in versions.items() if closed.get(name) != version}
             self._before_death = None
+
+
+def _by_top(listing: Listing) -> dict[str, Listing]:
+    """Without checksums, which only some listings have."""
+    tops: dict[str, Listing] = {}
+    for name, entry in listing.items():
+        tops.setdefault(name.partition("/")[0], {})[name] = entry._replace(checksum=None)
+    return tops

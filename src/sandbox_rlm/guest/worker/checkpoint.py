@@ -2,7 +2,8 @@
 
 Theory of operation. A checkpoint is one file, which takes its name only when it is whole. It holds a header, which
 lists every variable and says how to import those that were imported, and then a pickle of each plain value. The pickles
-share their memory of objects, so two names for one list stay one list. Only a worker of the same sandbox loads them.
+share their memory of objects, so two names for one list stay one list. Only a worker of the same sandbox loads them:
+state.py writes the same variables in a form for other sandboxes.
 
 Whatever does not come back as it was is named. A variable that is not plain, or does not fit, is *lost*. One that comes
 back equal, but no longer tied to the array, file or module whose data it shared, is *detached*.
@@ -34,7 +35,7 @@ _SHORT_SAVE = 2 * MiB
 # What these packages define is data, which means the same in another process.
 _PLAIN_PACKAGES = frozenset({
     "builtins", "array", "collections", "copyreg", "datetime", "decimal", "fractions", "pathlib", "re", "uuid",
-    "zoneinfo", "dateutil", "numpy", "pandas", "pyarrow", "pytz", "dspy",
+    "zoneinfo", "dateutil", "numpy", "pandas", "polars", "pyarrow", "pytz", "dspy",
 })  # fmt: skip
 _DEEPEST = 5000
 _COST_OF_AN_OBJECT = 100  # bytes: a date pickles small but slowly, and the budget has to bound the time as well
@@ -61,6 +62,12 @@ class _Header(NamedTuple):
     path: list[str]
 
 
+class Survey(NamedTuple):
+    variables: dict[str, Any]
+    plain: dict[str, Any]  # those of them that may be worth pickling
+    imports: dict[str, _Import]
+
+
 class _Oversized(NamedTuple):
     """What a variable was when it did not fit, so that the attempt is not repeated after every step."""
 
@@ -74,6 +81,7 @@ class Checkpoint:
         self._directory, self._namespace, self._gauge = directory, namespace, gauge
         self._provided: Collection[str] = ()
         self._set_up_inputs: set[str] = set()
+        self._tools: set[str] = set()  # of any step so far
         self._imports: dict[str, _Import] = {}
         self._refused: dict[str, _Oversized | None] = {}
         self._latest: int | None = None
@@ -83,6 +91,7 @@ class Checkpoint:
     def leave_out(self, inputs: Collection[str], tools: Collection[str], is_setup: bool) -> None:
         """The host will send a new worker the last step's inputs and tools, and the inputs of every set-up step."""
         self._provided = {*inputs, *tools, "SUBMIT"}
+        self._tools.update(tools)
         self._set_up_inputs.update(inputs if is_setup else ())
 
     def save(self, step: int, imports: Iterable[ast.Import | ast.ImportFrom], send_result: Callable[[], None]) -> None:
@@ -116,28 +125,56 @@ class Checkpoint:
                 header = _Header(*pickle.load(file))
                 as_of, names = newest, header.names
                 _return_to(header.directory, header.path)
-                values = self._import_again(header) if with_imports else {}
+                values = self.import_again(header.imports, lambda file: file or None) if with_imports else {}
                 pickles = pickle.Unpickler(file)
                 saved = {name: pickles.load() for name in pickles.load()}
                 detached = pickles.load()
                 values |= saved
+        return self.assign(names, values, detached) | {"as_of": as_of}
+
+    def assign(self, names: list[str], values: dict[str, Any], detached: list[str]) -> dict[str, Any]:
+        """Set the variables that came back, and say what became of the rest of `names`."""
         self._namespace.update({name: value for name, value in values.items() if name not in self._provided})
         missing = [name for name in names if name not in values]
         remade = [name for name in missing if name in self._namespace and self._is_variable(name)]
         return {
-            "as_of": as_of,
             "lost": [name for name in missing if name not in self._namespace],
             "reset": [name for name in remade if not dspy_internals.is_convenience(name, self._namespace[name])],
             "detached": detached,
         }
 
-    def _write(self, step: int) -> None:
+    def survey(self) -> Survey:
         variables = {name: value for name, value in self._namespace.copy().items() if self._is_variable(name)}
         plain = {name: value for name, value in variables.items() if _looks_plain(value)}
         imports = {name: found for name in variables if name not in plain and (found := self._import_of(name))}
         imports |= {name: found for name, found in self._imports.items() if "." in name and found.value()}
+        return Survey(variables, plain, imports)
+
+    def is_lent(self, name: str, value: object) -> bool:
+        """Whether it is a tool or another thing that each call brings with it, and so is no loss."""
+        return (name in self._tools and callable(value)) or dspy_internals.is_convenience(name, value)
+
+    def detached(self, values: dict[str, Any], arrays: dict[str, list[Any]]) -> list[str]:
+        """`arrays` is what `PlainPickler.add` gave for each of `values`."""
+        detached = {*_views(values, arrays), *self._parts_of_modules(values)}
+        return [name for name in values if name in detached]
+
+    def import_again(self, imports: dict[str, Any], describe: Callable[[str], str | None]) -> dict[str, Any]:
+        """`imports` is as in `_Header`, with each file as `describe` gives it."""
+        imported = {}
+        for name, (module, attribute, file) in imports.items():
+            with contextlib.suppress(Exception, SystemExit):
+                value, found = importlib.import_module(module), _Import(module, attribute)
+                if describe(found.file() or "") == file:  # or it is another module with the same name
+                    self._imports[name] = found
+                    if "." not in name:
+                        imported[name] = getattr(value, attribute) if attribute else value
+        return imported
+
+    def _write(self, step: int) -> None:
+        variables, plain, imports = self.survey()
         described = {name: (*found, found.file()) for name, found in imports.items()}
-        header = _Header(list(variables), described, _working_directory(), [str(entry) for entry in sys.path])
+        header = _Header(list(variables), described, working_directory(), [str(entry) for entry in sys.path])
         os.makedirs(self._directory, exist_ok=True)
         unfinished = f"{self._directory}/unfinished-checkpoint"
         try:
@@ -166,14 +203,13 @@ class Checkpoint:
         except Exception:
             sizes = {name: size for name in values if (size := self._size_alone(name, values[name], budget))}
             file.truncate(file.seek(start))
-            self._write_values(file, {name: values[name] for name in _smallest_that_fit(sizes, budget)}, 2 * budget)
+            self._write_values(file, {name: values[name] for name in smallest_that_fit(sizes, budget)}, 2 * budget)
 
     def _write_values(self, file: IO[bytes], values: dict[str, Any], budget: float) -> None:
-        pickler = _PlainPickler(lambda data: file.write(self._count(data)), budget)
+        pickler = PlainPickler(lambda data: file.write(self._count(data)), budget)
         pickler.add(list(values))
         arrays = {name: pickler.add(value) for name, value in values.items()}
-        detached = {*_views(values, arrays), *self._parts_of_modules(values)}
-        pickler.add([name for name in values if name in detached])
+        pickler.add(self.detached(values, arrays))
 
     def _size_alone(self, name: str, value: Any, budget: float) -> int | None:
         """None for a value that cannot be saved. One that was too large waits until it shrinks or has more room."""
@@ -181,12 +217,12 @@ class Checkpoint:
         if known and known.id == id(value) and 0 < known.length <= length and budget < 1.25 * known.budget:
             return None
         self._refused.pop(name, None)
-        pickler = _PlainPickler(self._count, budget)
+        pickler = PlainPickler(self._count, budget)
         try:
             if length > budget:
-                raise _OverBudget
+                raise OverBudget
             pickler.add(value)
-        except _OverBudget:
+        except OverBudget:
             self._refused[name] = _Oversized(id(value), length, budget)
         except Exception:
             self._refused[name] = None
@@ -218,17 +254,6 @@ class Checkpoint:
         found = _Import(value.__name__) if isinstance(value, types.ModuleType) else self._imports.get(name)
         return found if found and value is not None and found.value() is value else None
 
-    def _import_again(self, header: _Header) -> dict[str, Any]:
-        imported = {}
-        for name, (module, attribute, file) in header.imports.items():
-            with contextlib.suppress(Exception, SystemExit):
-                value, found = importlib.import_module(module), _Import(module, attribute)
-                if found.file() == file:  # or it is another module with the same name
-                    self._imports[name] = found
-                    if "." not in name:
-                        imported[name] = getattr(value, attribute) if attribute else value
-        return imported
-
     def _is_variable(self, name: object) -> bool:
         if not isinstance(name, str) or name in self._provided or name in self._set_up_inputs:
             return False
@@ -239,7 +264,7 @@ class Checkpoint:
         return {int(name.removeprefix(_PREFIX)): f"{self._directory}/{name}" for name in names}
 
 
-class _OverBudget(Exception):
+class OverBudget(Exception):
     pass
 
 
@@ -248,19 +273,24 @@ class _Sink:
         self.size = 0
         self._write, self._budget = write, budget
 
-    def write(self, data: Any) -> None:
-        self.size += memoryview(data).nbytes
+    def count(self, size: int) -> None:
+        self.size += size
         if self.size > self._budget:
-            raise _OverBudget
+            raise OverBudget
+
+    def write(self, data: Any) -> None:
+        self.count(memoryview(data).nbytes)
         self._write(data.raw() if isinstance(data, pickle.PickleBuffer) else data)  # an array, in any order
 
 
-class _PlainPickler(pickle.Pickler):
-    """It raises `_OverBudget` soon after `budget` bytes, and some other exception at a part that is not plain."""
+class PlainPickler(pickle.Pickler):
+    """It raises `OverBudget` soon after `budget` bytes, and some other exception at a part that is not plain."""
 
-    def __init__(self, write: Callable[[Any], object], budget: float) -> None:
+    def __init__(
+        self, write: Callable[[Any], object], budget: float, buffer_callback: Callable[[Any], bool] | None = None
+    ) -> None:
         self.sink = _Sink(write, budget)
-        super().__init__(self.sink, 5)
+        super().__init__(self.sink, 5, buffer_callback=buffer_callback)
         self._arrays: list[Any] = []
 
     def add(self, value: object) -> list[Any]:
@@ -276,7 +306,7 @@ class _PlainPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Called for everything but strings, numbers and the built-in containers."""
-        if not _is_from_a_plain_package(value if callable(value) else type(value)):
+        if not _is_from_a_plain_package(value) or is_a(value, "polars", "LazyFrame"):  # a plan, which names files
             raise TypeError(f"{type(value).__name__} is not plain")
         self.sink.size += _COST_OF_AN_OBJECT
         if is_a(value, "numpy", "ndarray"):
@@ -286,12 +316,18 @@ class _PlainPickler(pickle.Pickler):
 
 def _looks_plain(value: object) -> bool:
     """Without a look at what it holds."""
-    return _is_from_a_plain_package(type(value)) and not callable(value) and not isinstance(value, types.ModuleType)
+    return not callable(value) and _is_from_a_plain_package(value) and not isinstance(value, types.ModuleType)
 
 
-def _is_from_a_plain_package(definition: Any) -> bool:
-    module = getattr(definition, "__module__", None) or getattr(definition, "__self__", definition).__module__
+def _is_from_a_plain_package(value: Any) -> bool:
+    module = module_of(value)
     return module.partition(".")[0] in _PLAIN_PACKAGES or module == named_tuples.__name__
+
+
+def module_of(value: Any) -> str:
+    """Where a class or a function was defined, or else where the value's class was."""
+    definition = value if callable(value) else type(value)
+    return str(getattr(definition, "__module__", None) or getattr(definition, "__self__", definition).__module__)
 
 
 def _views(values: dict[str, Any], arrays: dict[str, list[Any]]) -> Iterator[str]:
@@ -333,14 +369,14 @@ def _length(value: Any) -> int:
     return len(value) if type(value) in (str, bytes, bytearray, list, tuple, dict, set) else 0
 
 
-def _smallest_that_fit(sizes: dict[str, int], budget: float) -> Iterator[str]:
+def smallest_that_fit(sizes: dict[str, int], budget: float) -> Iterator[str]:
     for name in sorted(sizes, key=sizes.__getitem__):
         budget -= sizes[name]
         if budget >= 0:
             yield name
 
 
-def _working_directory() -> str:
+def working_directory() -> str:
     try:
         return os.getcwd()
     except OSError:  # code has deleted it

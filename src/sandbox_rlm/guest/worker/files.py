@@ -29,6 +29,7 @@ class Files:
         self.root = os.getcwd()  # code may change directory later
         self._inbox = inbox
         self._flusher: Any = None
+        self._lister: Any = None
         self._provided = Provided(inbox.directory)
         self.operations = {
             "room": self.room,
@@ -40,6 +41,8 @@ class Files:
             "list": self.listing,
             "locate": self.locate,
             "written": self.written,
+            "list state": self.list_state,
+            "remove": self.remove,
         }
         codec.READERS["path"] = self._as_path
         signal.signal(signal.SIGIO, lambda *_: None)  # sent if a file is opened while `writers` has a lease on it
@@ -80,6 +83,18 @@ class Files:
         import shutil
 
         shutil.rmtree(os.path.join(self.root, staging), ignore_errors=True)
+
+    def remove(self, paths: list[str]) -> None:
+        from . import state
+
+        for path in paths:
+            state.remove(os.path.join(self.root, path))
+
+    def list_state(self, known: list[str], skipped: list[str]) -> object:
+        from . import state
+
+        self._lister = self._lister or state.Lister(self.root)
+        return list(self._lister.pages(known, skipped))
 
     def exists(self, path: str) -> bool:
         return os.path.exists(os.path.join(self.root, path))
