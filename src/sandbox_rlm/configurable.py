@@ -11,6 +11,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import os
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
@@ -161,9 +162,12 @@ class Factory(Generic[T]):
     def __call__(self) -> T:
         return self._interpreter(**self._keywords)
 
-    def session(self) -> Conversation[T]:
-        """A factory whose calls take turns in one sandbox, until its `with` block ends. See docs/conversations.md."""
-        return Conversation(self)
+    def session(self, state: str | os.PathLike[str] | None = None) -> Conversation[T]:
+        """A factory whose calls take turns in one sandbox, until its `with` block ends. See docs/conversations.md.
+
+        With `state`, it starts from what that directory holds, and saves there at the end of each turn.
+        """
+        return Conversation(self, state)
 
     def prepare(self) -> Prepared[T]:
         """A factory whose sandboxes start with their packages, DSPy and files in place. See docs/prepare.md."""

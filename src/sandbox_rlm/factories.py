@@ -4,6 +4,11 @@ A conversation is one sandbox for several calls, which take turns in it. DSPy as
 each call, and shuts it down afterwards. So each turn gets a new interpreter, with its own tools and output fields, and
 all of them share one session. Shutting such an interpreter down ends only its turn.
 
+With a state directory, a turn begins by locking it. The sandbox is kept only if it is alive and holds what the
+directory holds. Otherwise a new one starts from the directory. A turn that still has its sandbox at its end is saved,
+whether or not the call gave an answer. If that fails, raising would cost the caller the answer. So the failure is
+logged, the lock is kept, and the next turn's end or `close` tries again. Those raise only when the turn is lost.
+
 A prepared factory installs packages, DSPy and files once, for many sandboxes. One sandbox is started without the
 `setup` option, and runs no step. It is given DSPy and then sealed: its processes end and its packages are compiled. The
 backend saves its disk. Later sandboxes are private copies with the same paths, so a new relay finds the packages as a
@@ -13,6 +18,7 @@ restarted worker would.
 import contextlib
 import contextvars
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
@@ -29,6 +35,7 @@ from .rlm import prompt
 from .session import Session
 from .session.prepared_disk import PreparedDisk
 from .telemetry import logger
+from .transfer.state_directory import StateDirectory
 
 T = TypeVar("T")
 
@@ -66,7 +73,8 @@ _inside: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("sa
 class Conversation(TemporaryFactory[T]):
     """An `interpreter_factory`. Its sandbox starts at the first call, and is deleted by `close`."""
 
-    def __init__(self, factory: Callable[[], T]) -> None:
+    def __init__(self, factory: Callable[[], T], state: str | os.PathLike[str] | None = None) -> None:
+        self._state = None if state is None else StateDirectory(state)
         self.execution_instructions = prompt.for_conversation(getattr(factory, "execution_instructions", ""))
         self._factory = factory
         self._lock = threading.RLock()  # guards what follows, and the turns
@@ -74,6 +82,7 @@ class Conversation(TemporaryFactory[T]):
         self._turn: Turn | None = None
         self._turns_begun = 0
         self._is_closed = False
+        self._why_unsaved: str | None = None  # set while the sandbox holds a turn that the directory lacks
 
     def __call__(self) -> T:
         if self in _inside.get():
@@ -89,14 +98,27 @@ class Conversation(TemporaryFactory[T]):
             _offered.reset(offer)
 
     def close(self) -> None:
-        """Delete the sandbox. Safe to repeat, from any thread and during a call."""
-        with self._lock:
-            self._is_closed = True
-        if self._session:
-            self._session.close(Ended("The conversation was closed."))
+        """Delete the sandbox. Safe to repeat, from any thread and during a call.
+
+        With `state`, it raises `CodeInterpreterError` if a turn that has ended cannot be saved.
+        """
+        try:
+            with self._lock:
+                self._is_closed = True
+                if self._why_unsaved and not self._turn:
+                    self._save()
+        finally:
+            if self._session:
+                self._session.close(Ended("The conversation was closed."))
+        if self._state:
+            if (turn := self._turn) and not turn.is_over:
+                logger.warning("The conversation in %s was closed during a turn, which is not saved.", self._state.path)
+                turn.end()
+            self._raise_if_unsaved()
 
     def __repr__(self) -> str:
-        return f"{self._factory!r}.session()"
+        state = f"state={str(self._state.path)!r}" if self._state else ""
+        return f"{self._factory!r}.session({state})"
 
     def _begin_turn(self) -> "Turn":
         with self._lock:
@@ -107,9 +129,61 @@ class Conversation(TemporaryFactory[T]):
                     "This conversation is busy with another call, and its sandbox serves one at a time. "
                     "Wait for that call, or give each caller a factory.session() of its own."
                 )
+            if self._state:
+                self._catch_up_with(self._state)
             self._turns_begun += 1
             self._turn = Turn(self, self._turns_begun)
             return self._turn
+
+    def _catch_up_with(self, state: StateDirectory) -> None:
+        try:
+            is_newer = state.lock()
+        except OSError as error:
+            raise CodeInterpreterError(f"Could not open the conversation. {error}") from None
+        try:
+            if self._session and (is_newer or not self._session.is_alive()):
+                session, self._session = self._session, None
+                session.close(Ended("Its conversation has moved to another sandbox."))
+                self._raise_if_unsaved()
+        except BaseException:
+            self._unlock_if_saved()
+            raise
+        if not self._session:
+            self._turns_begun = state.manifest.turn
+
+    def _end_turn(self) -> None:
+        try:
+            if self._session:
+                self._session.end_turn()
+                if self._state and self._session.is_used:
+                    self._save()
+        finally:
+            self._turn = None
+            self._unlock_if_saved()
+
+    def _save(self) -> None:
+        assert self._session and self._state
+        self._why_unsaved = "The save was interrupted."
+        try:
+            self._session.save_state(self._turns_begun)
+            self._why_unsaved = None
+        except (Ended, OSError) as error:
+            self._why_unsaved = str(error.strerror or error if isinstance(error, OSError) else error)
+            logger.error("Could not save the conversation in %s. %s", self._state.path, self._why_unsaved)
+
+    def _unlock_if_saved(self) -> None:
+        if self._state and not (self._turn or self._why_unsaved):
+            self._state.unlock()
+
+    def _raise_if_unsaved(self) -> None:
+        """Once the sandbox is gone."""
+        with self._lock:
+            why, self._why_unsaved = self._why_unsaved, None
+            self._unlock_if_saved()
+        if why and self._state:
+            raise CodeInterpreterError(
+                f"The conversation's last turn was not saved, and {self._state.path} is as it was before. {why}"
+            )
 
 
 class Turn:
@@ -131,8 +205,14 @@ class Turn:
     def session(self, options: Options) -> Session:
         with self._conversation._lock:
             session = self._conversation._session = self._conversation._session or Session(options)
-            session.options = options
+            session.options, session.state_directory = options, self._conversation._state
             return session
+
+    @property
+    def cost_of_losing_the_sandbox(self) -> str:
+        if self._conversation._state:
+            return "This turn is not saved. The next one starts from the last that was."
+        return "The conversation's variables and files went with its sandbox."
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -162,11 +242,7 @@ class Turn:
         conversation = self._conversation
         with conversation._lock:
             if self.is_over and not self._uses and conversation._turn is self:
-                try:
-                    if conversation._session:
-                        conversation._session.end_turn()
-                finally:
-                    conversation._turn = None
+                conversation._end_turn()
 
 
 class Prepared(TemporaryFactory[T]):
@@ -194,9 +270,9 @@ class Prepared(TemporaryFactory[T]):
         interpreter._session.disk = self._disk  # type: ignore[attr-defined]
         return interpreter
 
-    def session(self) -> Conversation[T]:
+    def session(self, state: str | os.PathLike[str] | None = None) -> Conversation[T]:
         """As `factory.session()`."""
-        return Conversation(self)
+        return Conversation(self, state)
 
     def close(self) -> None:
         """Delete the snapshot, and any sandbox that still uses it. Safe to repeat."""

@@ -37,6 +37,7 @@ class Execute(NamedTuple):
     restore_imports: bool
     turn: int = 0  # counts from 1 in a conversation
     host_lacks: list[str] | None = None  # of the libraries that arrays need
+    state: str | None = None  # in place of code: "save", "load" or "load without imports", for a state directory
 
 
 class Request(NamedTuple):

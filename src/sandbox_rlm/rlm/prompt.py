@@ -68,7 +68,7 @@ def introduction(prompt: Prompt, own_instructions: str, options: Options, turn: 
     if prompt.has_history and turn <= 1:
         notes.append("This is a new sandbox. The variables, imports and files of earlier turns are gone.")
     elif turn > 1 and not (prompt.has_history and LASTS_ALL_TURNS in prompt.text):
-        notes.append("The variables, imports and files of this conversation's earlier turns are still here.")
+        notes.append("The variables, imports and files of earlier turns are still here, unless reported as lost.")
     return tuple(notes)
 
 

@@ -6,7 +6,8 @@ sandbox through a context variable, which each step sets, and which its tools in
 
 import contextlib
 import contextvars
-import itertools
+import dataclasses
+import hashlib
 import posixpath
 import tempfile
 import threading
@@ -47,9 +48,9 @@ class FieldFiles:
         self._turn = 0
         self._is_between_turns = False
         self._is_in_call = False  # of an RLM or a Flex
-        self._numbers = itertools.count(1)
+        self._last_number = 0  # of a folder that holds one copy, on either side
         self._inputs: dict[HostPath, str] = {}  # of this call: where the guest has each
-        self._sent: dict[object, tuple[str, Listing | None]] = {}  # by the state of the host's files
+        self._sent: dict[str, tuple[str, Listing | None]] = {}  # by the state of the host's files
         self._named: dict[str, None] = {}  # paths in the guest that an answer spoke of
         self._directory: Path | None = None
         self._fetched: dict[str, tuple[Listing, Path]] = {}  # by path in the guest
@@ -81,6 +82,14 @@ class FieldFiles:
 
     def end_turn(self) -> None:
         self._is_between_turns, self._is_in_call, self._inputs = True, False, {}
+
+    def copies_of_inputs(self) -> tuple[dict[str, str], int]:
+        """The arguments for `carry_on_from`. They hold no path of the host's."""
+        return {key: path for key, (path, as_sent) in self._sent.items() if as_sent is None}, self._last_number
+
+    def carry_on_from(self, copies: dict[str, str], last_number: int) -> None:
+        """In a sandbox that has been given another's working directory, with its `sandbox_inputs`."""
+        self._sent, self._last_number = {key: (path, None) for key, path in copies.items()}, last_number
 
     def note_files_named_in(self, answer: str | None) -> None:
         """With None the answer is not known, and may name any file that the code wrote."""
@@ -133,13 +142,14 @@ class FieldFiles:
             if mounted := self.mounts.path_of(source, connection, must_be_untouched):
                 return mounted
             items = list(select(source, name))
-            key = source, hash(tuple(item.version for item in items)), must_be_untouched
+            state = dataclasses.astuple(source), [item.version for item in items], must_be_untouched
+            key = hashlib.sha256(ascii(state).encode()).hexdigest()  # the same in every process
             if key in self._sent:
                 path, as_sent = self._sent[key]
                 if self._is_still_there(path, as_sent):
                     return path
             _wait_for_the_clock(items)
-            path = f"sandbox_inputs/{next(self._numbers)}/{name}"
+            path = f"sandbox_inputs/{self._next_number()}/{name}"
             with connection.kept_alive():
                 self._on_held_back(files.send_selected({path: items}, connection, connection.deadline()))
             as_sent = mirror.ask_for_listing(connection, path, thorough=False) if must_be_untouched else None
@@ -149,6 +159,10 @@ class FieldFiles:
             raise StepFailed("", f"{name!r} could not be sent to the sandbox. {error.strerror or error}") from None
         self._sent[key] = path, as_sent
         return path
+
+    def _next_number(self) -> int:
+        self._last_number += 1
+        return self._last_number
 
     def _is_still_there(self, path: str, as_sent: Listing | None) -> bool:
         if as_sent is None:  # code may have changed it, but not moved it away
@@ -191,7 +205,7 @@ class FieldFiles:
             self._directory = Path(
                 f"{beside}-submitted" if beside else tempfile.mkdtemp(prefix="sandbox-rlm-submitted-")
             )
-        copy = mirror.Mirror(self._connection, parent, self._directory / str(next(self._numbers)))
+        copy = mirror.Mirror(self._connection, parent, self._directory / str(self._next_number()))
         if problems := copy.update({joined(name, below): entry for below, entry in listing.items()}):
             copy.update({})
             self._bytes_left, self._files_left = self._bytes_left + size, self._files_left + count

@@ -28,7 +28,9 @@ from ..protocol.messages import NO_BODY, Done, Execute, encode
 from ..telemetry import logger, outcome_of
 from ..transfer.inputs import Inputs, Offer, are_trivial
 from ..transfer.mounts import Mounts
+from ..transfer.state_directory import StateDirectory
 from ..values import libraries
+from ..values.refusal import Unsendable
 from . import briefing
 from .briefing import Briefing
 from .dispatcher import INTERRUPTED, Dispatch, Dispatcher
@@ -36,6 +38,7 @@ from .files import SessionFiles, tell_of_held_back
 from .live_output import LiveOutput
 from .nesting import SessionTree
 from .prepared_disk import Contents, save
+from .saved_state import SavedState
 from .step import FIRST_WORKER, Restore, Result, Step, StopRequest, WorkerDied
 from .tools import ToolServer
 
@@ -84,6 +87,7 @@ class Repl:
         self._tools = ToolServer(connection, self._packages, tree)
         self._live_output = LiveOutput()
         self._dispatcher = Dispatcher(connection, self._tools, self._live_output)
+        self.saved_state: SavedState | None = None
         self._message_numbers = itertools.count(1)
         self._worker = FIRST_WORKER  # the one that has been set up
         self._described_tools: object = None  # those that the worker has stubs for
@@ -102,7 +106,14 @@ class Repl:
 
     # The sandbox's life.
 
-    def start(self, options: Options, quota_wait: float, prepared: Contents | None, mounts: Mounts) -> None:
+    def start(
+        self,
+        options: Options,
+        quota_wait: float,
+        prepared: Contents | None,
+        mounts: Mounts,
+        state: StateDirectory | None,
+    ) -> None:
         connection = self.connection
         connection.start(self._dispatcher, quota_wait)
         with connection.kept_alive():
@@ -114,10 +125,17 @@ class Repl:
                     self._packages.install_requested(connection.start_deadline)
                     self._files.send(options.files, connection.start_deadline)
                 self._files.mount(mounts, connection.start_deadline)
+                if state:
+                    self.saved_state = SavedState(
+                        state, connection, options, self._packages, self._files, self._briefing
+                    )
+                    self.saved_state.before_setup(connection.start_deadline)
             except (OSError, ImportError, ValueError) as error:
                 raise Ended(f"Could not set the sandbox up: {error}") from error
             if options.setup:
                 self._run_setup_option(options)
+            if self.saved_state:
+                self._load_state(self.saved_state, options)
 
     def save_disk(self, snapshot: SnapshotManager) -> Contents:
         return save(self.connection, self._packages, self._files, snapshot)
@@ -146,7 +164,10 @@ class Repl:
         self._tools.close()
         self.connection.wait_until_deleted()
         self._packages.close()
-        self._files.warn_of_losses()
+        if self.saved_state:  # which keeps the files
+            self._files.outputs.warn_of_losses()
+        else:
+            self._files.warn_of_losses()
         self._inputs.close()
         self._setups, self._last_variables, self._turns_setup = [], {}, []
 
@@ -250,6 +271,7 @@ class Repl:
             restore_imports=step.restore.with_imports if step.restore else False,
             turn=step.turn,
             host_lacks=libraries.not_installed(),
+            state=step.state,
         )
         self._described_tools = None  # until the step's result comes, there is no knowing which the guest has
         # The guest cannot stop while it reads or checks inputs, and should not be killed for that.
@@ -380,6 +402,38 @@ class Repl:
             self._is_setup_postponed = False
         except StepFailed as failure:
             self._briefing.add(briefing.on_postponed_setup(str(failure)))
+
+    # A state directory.
+
+    def save_state(self, turn: int, options: Options) -> None:
+        """After `end_turn`. Raises `OSError`."""
+        assert self.saved_state
+        # As a step of the next turn, since that is the one to be told of a death that it meets.
+        self._run_for_state(Step("", is_setup=True, turn=turn + 1, state="save"), options)
+        self.saved_state.save(turn)
+
+    def _load_state(self, saved_state: SavedState, options: Options) -> None:
+        try:
+            try:
+                body = self._run_for_state(Step("", is_setup=True, state="load"), options)
+            except ChildProcessError:  # an import may be what kills the worker
+                body = self._run_for_state(Step("", is_setup=True, state="load without imports"), options)
+            saved_state.after_loading(body)
+        except OSError as error:
+            raise Ended(f"Could not load the conversation's variables. {error}") from None
+
+    def _run_for_state(self, step: Step, options: Options) -> bytes:
+        try:
+            finished = self._despite_deaths(lambda: self._send(step, _quiet(options)), step, options)
+        except WorkerDied as death:
+            raise ChildProcessError(f"The Python process died {_ATTEMPTS} times ({death.how}).") from None
+        except (StepFailed, Unsendable) as failure:
+            raise OSError(str(failure)) from None
+        if finished.done.interrupted:
+            raise OSError("It was interrupted, or took longer than start_timeout.")
+        if finished.done.outcome != "value":
+            raise OSError(finished.done.text[-500:].strip())
+        return finished.body
 
     # A restart.
 

@@ -19,6 +19,7 @@ from ..protocol.stream import ProtocolError
 from ..telemetry import logger
 from ..transfer import files, outputs
 from ..transfer.mounts import Mounts
+from ..transfer.state_directory import StateDirectory
 from .nesting import SessionTree
 from .prepared_disk import Contents, PreparedDisk
 from .repl import Repl
@@ -35,6 +36,7 @@ class Session:
         self.backend_name: str | None = None
         self.output_directory: Path | None = None  # known once it has started
         self.disk: PreparedDisk | None = None  # to start from
+        self.state_directory: StateDirectory | None = None  # to start from and save to
         self._pid = os.getpid()
         self._tree = SessionTree()
         self._start_lock = threading.Lock()  # held for a whole start
@@ -53,6 +55,11 @@ class Session:
     @property
     def is_started(self) -> bool:
         return self._state.state in ("unused", "used")
+
+    @property
+    def is_used(self) -> bool:
+        """By this process, and not closed since."""
+        return self._state.state == "used" and os.getpid() == self._pid
 
     @property
     def state(self) -> str:
@@ -87,6 +94,15 @@ class Session:
     def replace_if_expired(self) -> None:
         if self._state.state == "unused":
             self.start()
+
+    def is_alive(self) -> bool:
+        """Whether it has a sandbox that still answers."""
+        try:
+            if self.is_started:
+                self._ping()
+        except (Ended, ProtocolError):
+            return False
+        return self.is_started
 
     def claim(self, stop: StopRequest) -> bool:
         """Make this the running step, unless another thread has one."""
@@ -129,6 +145,21 @@ class Session:
         if lease and self._repl and os.getpid() == self._pid:
             with lease:
                 self._repl.end_turn()
+
+    def take_news(self) -> str:
+        """What a model should know, before its first step, of the saved state that this sandbox started from."""
+        saved_state = self._started_repl().saved_state
+        return saved_state.take_news() if saved_state else ""
+
+    def save_state(self, turn: int) -> None:
+        """After `end_turn`. Raises `OSError` or `Ended`."""
+        repl = self._started_repl()
+        try:
+            with repl.connection.kept_alive(), repl.connection.tracer.span("save"):
+                repl.save_state(turn, self.options)
+        except ProtocolError as error:
+            self.close(reason := Ended(error.explanation()))
+            raise reason from None
 
     def save_disk(self, snapshot: SnapshotManager) -> Contents:
         repl = self._use_repl()
@@ -198,19 +229,23 @@ class Session:
             self.raise_if_unusable()  # it may have been shut down before there was anything to close
             self._repl = repl = Repl(connection, options, self.output_directory, self._tree)
         with connection.tracer.span("start"):
-            repl.start(options, self._tree.longest_quota_wait, prepared, mounts)
+            repl.start(options, self._tree.longest_quota_wait, prepared, mounts, self.state_directory)
 
     def _has_expired(self) -> bool:
         """It asks the guest, since once a step has been sent there is no telling whether it ran."""
         connection = self._started_repl().connection
         try:
             if not (connection.sandbox and connection.sandbox.is_local):
-                with connection.kept_alive():
-                    connection.ask("ping", until=connection.deadline())
+                self._ping()
         except Expired:
             logger.info("Replacing %s, which expired unused", connection)
             return True
         return False
+
+    def _ping(self) -> None:
+        connection = self._started_repl().connection
+        with connection.kept_alive():
+            connection.ask("ping", until=connection.deadline())
 
     def _started_repl(self) -> Repl:
         self.raise_if_unusable()

@@ -53,6 +53,7 @@ class Step:
     # These are set for the steps that a new worker is given.
     is_repeated: bool = False
     restore: Restore | None = None
+    state: str | None = None  # as in `Execute`
 
     @property
     def is_aside(self) -> bool:

@@ -54,6 +54,7 @@ class Worker:
         self._inputs = Inputs(inbox, gauge, self._namespace)
         libraries.providers.append(self._importer.require)
         self._checkpoint = Checkpoint(directory, self._namespace, gauge)
+        self._directory, self._gauge = directory, gauge
         origin.follow_threads()
         memory.volunteer_for_oom_killer()
 
@@ -138,6 +139,8 @@ class Worker:
         self._phase.set(phase.RUNNING)
         if step.restore is not None:
             return "value", "", codec.dumps(self._checkpoint.restore(step.restore, step.restore_imports))
+        if step.state:
+            return "value", "", codec.dumps(self._save_or_load(step.state))
         self._reserve.hold()
         self._alarms.unmute()
         if step.prelude:
@@ -146,6 +149,15 @@ class Worker:
         if step.is_setup:
             dspy_internals.finish_importing()
         return _present(None if as_text and self._charts.save_if_chart(value) else value, as_text=as_text)
+
+    def _save_or_load(self, action: str) -> object:
+        from .state import Variables  # most workers never need it
+
+        variables = Variables(self._checkpoint, self._files.root, self._directory, self._gauge)
+        if action != "save":
+            return variables.load(with_imports=action == "load")
+        variables.save(free_bytes=self._files.room()[0])
+        return None
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._is_in_model_code:
