@@ -83,6 +83,8 @@ class Spec:
     snapshot: str | None = None
     """What `CanSnapshot.take_snapshot` gave. The sandbox starts as a private copy of that, in place of the template."""
     mounts: tuple[Mount, ...] = ()
+    has_packages: bool = False
+    """The user's `packages` will follow, and may replace libraries that the machine has."""
 
 
 @dataclass(frozen=True)
