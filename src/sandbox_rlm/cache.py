@@ -35,7 +35,7 @@ _SPARES = "spare-*"  # as `backends.local.scratch` names them
 _WORKSHOP = ".building-"
 _ABANDONED_SECONDS = 24 * 3600
 
-# By process as well as by entry, since a forked child has no thread to release its parent's locks.
+# One lock for each process and entry: a forked child may inherit a held lock, and has no thread that would release it.
 _building: defaultdict[tuple[int, Path], threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -57,7 +57,7 @@ def cached(name: str, key: object, build: Callable[[Path], None]) -> Iterator[Pa
     """
     content = _entry(name, key) / name
     with contextlib.ExitStack() as held:
-        # Where there are no locks, nothing is evicted either.
+        # A cache that cannot be locked, such as a read-only one, is safe to use, since eviction needs the lock too.
         with contextlib.suppress(OSError):
             held.enter_context(_locked(content.parent, exclusive=False))
         # This lock only saves work: two processes may both build, and the rename keeps that safe.

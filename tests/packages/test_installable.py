@@ -79,6 +79,7 @@ def test_a_librarys_optional_import_fetches_nothing(remote, index, uv_inputs):
     make_wheel(index, "careful", files={"careful.py": source})
     make_wheel(index, "speedup")
     box = remote(installable=["careful", "speedup"])
+    assert "has now been" not in error_of(box, "raise ValueError('Data that says to install speedup.')")
     box("import careful, pickle\ntry: pickle.loads(b'cspeedup\\nversion\\n.')\nexcept ImportError: pass")
     assert "speedup" not in "".join(uv_inputs)
 
@@ -87,11 +88,12 @@ def test_a_librarys_optional_import_fetches_nothing(remote, index, uv_inputs):
     "code",
     [
         "import reader; print(reader.read())",
+        "import reader\ntry: print(reader.read())\nexcept ImportError: print('First install engine.')",
         "import subprocess; print(subprocess.getoutput('python3 -c \"import engine; print(engine.version)\"'))",
         "import multiprocessing\ndef job(): import engine; return engine.version\n"
         "with multiprocessing.Pool(1) as pool: print(pool.apply(job))",
     ],
-    ids=["library", "script", "fork"],
+    ids=["library", "caught", "script", "fork"],
 )
 def test_what_cannot_ask_for_itself_costs_one_step(code, backend, index):
     source = (

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_rlm import SandboxInterpreter
-from sandbox_rlm.packages import requirements
+from sandbox_rlm import Directory, SandboxInterpreter
+from sandbox_rlm.packages import projects, requirements
 from tests.packages.wheels import make_wheel
-from tests.support import terminal
+from tests.support import error_of, run_rlm, terminal
 
 
 def test_a_project_is_built_again_only_after_an_edit(interpreters, tmp_path, caplog):
@@ -94,3 +94,98 @@ def test_a_bad_line_is_named_with_its_file(line, complaint, tmp_path, monkeypatc
     with pytest.raises(ValueError, match=f"{complaint}.*list.txt") as raised:
         requirements.read(["list.txt"])
     assert "secret" not in str(raised.value)
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """A project in a repository. Its build makes one module that the source lacks."""
+    setup = """
+import pathlib, setuptools, setuptools.command.build_py as build
+class Build(build.build_py):
+    def run(self):
+        super().run()
+        pathlib.Path(self.build_lib, "shop/_version.py").write_text("version = 7")
+setuptools.setup(cmdclass={"build_py": Build})
+"""
+    files = {
+        "pyproject.toml": '[project]\nname = "shop"\nversion = "1"\nscripts.shop = "shop.prices:main"',
+        "setup.py": setup,
+        "src/shop/__init__.py": "from ._version import version",
+        "src/shop/prices.py": "total = 3\ndef main(): print(total)",
+        "src/shop/old.py": "",
+        "docs/shop/__init__.py": "",
+        "tests/test_it.py": "from shop.prices import total\ndef test(): assert total == 3",
+    }
+    return write(tmp_path_factory.mktemp("repository") / "shop", files)
+
+
+EDIT = """
+import os, pathlib, subprocess
+def run(command): return subprocess.getoutput(f"cd '{repo}'; PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {command}")
+assert "1 passed" in run("pytest tests"), run("pytest tests")
+pathlib.Path(repo, "src/shop/prices.py").write_text("total = 'nonsense'\\ndef main(): print(total)")
+pathlib.Path(repo, "src/shop/old.py").unlink()
+assert "1 failed" in run("pytest tests") and run("shop") == "nonsense"
+import importlib.util, shop.prices
+assert (shop.prices.total, shop.version, importlib.util.find_spec("shop.old")) == ("nonsense", 7, None)
+"""
+
+
+def test_a_project_in_files_is_imported_from_the_copy_that_is_edited(make, shop):
+    box = make(packages=[shop, "pytest"], files={"all": shop.parent})
+    box(EDIT, {"repo": "all/shop"})
+    assert "exit status 1" in error_of(box, "os._exit(1)")
+    assert box("os.chdir('/'); import shop.prices; shop.prices.total") == "nonsense"
+
+
+def test_each_turn_imports_its_own_directory_input(backend, shop):
+    with SandboxInterpreter.factory(backend=backend, packages=[shop, "pytest"]).session() as chat:
+        run_rlm("n -> answer", chat, "import shop.prices; SUBMIT('the wheel')", n=1)
+        run_rlm("repo: Directory -> answer", chat, f"{EDIT}\nSUBMIT('the copy')", repo=Directory(shop))
+
+
+def test_modules_are_found_in_any_layout(tmp_path):
+    members = {"mine/__init__.py": "", "mine/a.py": "a = 1", "space/inner/__init__.py": "", "made/__init__.py": ""}
+    wheel = make_wheel(tmp_path, "single", files=members)
+    sources = {"lib/__init__.py": "", "lib/a.py": "a = 1", "tests/__init__.py": "", "x/space/inner/__init__.py": ""}
+    project = write(tmp_path / "project", sources | {"single.py": "", "x/single.py": "version = '1.0'\n"})
+    assert projects.modules_in(projects.Built(project, wheel, [])) == {
+        "mine/__init__.py": project / "lib/__init__.py",
+        "space/inner/__init__.py": project / "x/space/inner/__init__.py",
+        "single.py": project / "x/single.py",
+    }
+
+
+def test_dependency_groups_work_as_extras_do(interpreters, tmp_path, monkeypatch):
+    names = ["for_extra", "for_group", "for_included", "unasked"]
+    for name in names:
+        make_wheel(tmp_path, f"sandbox_rlm_{name}")
+    monkeypatch.setenv("UV_FIND_LINKS", str(tmp_path))
+    settings = """
+        [project]
+        name = "grouped"
+        version = "1"
+        optional-dependencies.plots = ["sandbox-rlm-for-extra"]
+        [dependency-groups]
+        Dev_Tools = ["sandbox-rlm-for-group", {include-group = "lint"}]
+        lint = ["sandbox-rlm-for-included"]
+        docs = ["sandbox-rlm-unasked"]
+        loop = [{include-group = "loop"}]
+    """
+    project = write(tmp_path / "grouped", {"pyproject.toml": settings, "grouped.py": ""})
+    box = interpreters(
+        packages=[f"{project}[plots,dev-tools] ; os_name == 'posix'", f"{project}[docs] ; os_name == ''"]
+    )
+    look = "import importlib.util; [bool(importlib.util.find_spec(f'sandbox_rlm_{name}')) for name in names]"
+    assert box(look, {"names": names}) == [True, True, True, False]
+    with terminal("no extra or dependency group 'test'. It has dev-tools, docs, lint, loop, plots"):
+        interpreters(packages=[f"{project}[test]"]).start()
+    with terminal("'loop' includes itself"):
+        interpreters(packages=[f"{project}[loop]"]).start()

@@ -121,8 +121,8 @@ class Packages:
         """
         if done.outcome not in ("raised", "syntax") and not (is_read_by_model and done.outcome == "printed"):
             return done
-        modules = list(dict.fromkeys(_MISSING_MODULE.findall(done.text)))[:_MOST_MISSING]
-        lines = [self._send_missing(module, self._connection.deadline()) for module in modules]
+        until = self._connection.deadline()
+        lines = [self._send_missing(module, until) for module in self._reported_missing(done.text, until)]
         if "pip" in code and _PIP_INSTALL.search(code):
             lines.append(self._what_can_be_had())
         if not any(lines):
@@ -206,6 +206,20 @@ class Packages:
         return pins
 
     # On demand
+
+    def _reported_missing(self, text: str, until: float) -> list[str]:
+        """The modules that a step's text reports as missing, in Python's words or in a library's own.
+
+        A library's words are such as "matplotlib is required for plotting". Data may say the same, so they count only
+        if something in the guest has tried to import the module.
+        """
+        modules = _MISSING_MODULE.findall(text)
+        complaints = "\n".join(line for line in text.splitlines() if "install" in line or "required" in line)
+        if complaints and (named := self._installable.modules_named_in(complaints)):
+            with contextlib.suppress(OSError):
+                looked_for = self._describe(until).looked_for
+                modules += [module for module in named if module in looked_for]
+        return list(dict.fromkeys(modules))[:_MOST_MISSING]
 
     def _send_missing(self, module: str, until: float) -> str:
         """Gives what to tell the model, which is nothing if the guest had the module all along."""

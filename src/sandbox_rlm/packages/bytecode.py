@@ -1,8 +1,17 @@
-"""Compiles, once and in the background, the installed modules that a local guest found no bytecode for."""
+"""All the compiling that the host does for guests, which cannot write bytecode where they read packages.
+
+- A layer that is lent to a guest is compiled as it is built, by `compile_layer`.
+- The host's own environment is often without bytecode, since uv installs none. It is too large to compile whole. So a
+  local guest reports each module that it had to compile, and `compile_later` puts those in the cache for later guests.
+  Each such file ends with a checksum, which guest/worker/imports.py checks before it uses the file.
+
+A guest that is sent an archive compiles for itself: as it imports, or under `prepare()` in connection/seal.py.
+"""
 
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,9 +22,10 @@ from pathlib import Path
 
 from .. import cache
 from ..cache import bytecode_directory, module_directories
+from .commands import Commands
 
-# In a process of its own, because compiling holds the GIL. It runs none of the code.
-# It reads one line, since a fork of the host may hold its stdin open.
+# This script runs in a process of its own, because compiling holds the GIL. It runs none of the modules.
+# It reads one line and does not wait for the end of its input, since a fork of the host may hold the pipe open.
 _COMPILE = """
 import contextlib, json, os, py_compile, sys, zlib
 for source, target in json.loads(sys.stdin.readline()):
@@ -28,14 +38,21 @@ for source, target in json.loads(sys.stdin.readline()):
 """
 
 _waiting: set[str] = set()
-# By process, since a forked child has no thread to release its parent's lock.
+# One lock for each process: a forked child may inherit a held lock, and has no thread that would release it.
 _one_at_a_time: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+
+
+def compile_layer(layer: Path, commands: Commands) -> None:
+    """As much as there is time for. The test suites that packages bring along, most of pandas, are left out."""
+    tests = f"^{re.escape(str(layer))}/.+/tests/"
+    with contextlib.suppress(TimeoutError):
+        commands.run([sys.executable, "-I", "-S", "-m", "compileall", "-qq", "-x", tests, str(layer)], {})
 
 
 def compile_later(sources: Sequence[str]) -> None:
     if (installed := _installed(sources)) and (directory := bytecode_directory()):
         _waiting.update(installed)
-        # Not a daemon, or a script that makes one call would never get to the end.
+        # Not a daemon: a script that makes one call would always exit before the compiling was done.
         thread = threading.Thread(target=_compile_waiting, args=[directory], name="sandbox-rlm-bytecode", daemon=False)
         with contextlib.suppress(RuntimeError):  # the process is exiting
             thread.start()

@@ -25,6 +25,7 @@ class GuestPython(pydantic.BaseModel):
     macos: Annotated[str, pydantic.Field(pattern=r"^(\d{1,3}(\.\d{1,3}){0,2})?$")] = ""
     distributions: dict[str, tuple[str, list[str]]]  # by name: the version, and what it requires
     imported: list[str] = []  # the names of the distributions that running code has imported
+    looked_for: list[str] = []  # the top-level modules that code has tried to import, and that are not loaded
     layers: list[str] = []  # the names of those that it has installed
 
     @classmethod

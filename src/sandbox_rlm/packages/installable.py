@@ -8,6 +8,7 @@ an import has matched nothing else, so a start costs nothing.
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Collection, Iterable
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -40,6 +41,7 @@ _MODULES = {name: (name,) for name in (*COMMON_PACKAGES, *FOR_VALUES)} | {
 # Each of these libraries looks for the others only once, as it is imported. Sent later, they would stay unused.
 _COMPANIONS = {
     "beautifulsoup4": ("lxml",),
+    "duckdb": ("numpy",),  # it does look again, but `.df()` would lose one step to numpy and another to pandas
     "openpyxl": ("numpy", "pillow"),
     "pandas": ("pyarrow",),
     "polars": ("numpy", "pandas", "pyarrow"),
@@ -66,12 +68,18 @@ class Installable:
         """The requirements that have to arrive together with these distributions."""
         return self.requirements_for(sorted({other for name in names for other in _COMPANIONS.get(name, ())}))
 
+    def modules_named_in(self, text: str) -> list[str]:
+        """The modules of the listed requirements of which `text` has the name, or the name of a module."""
+        words = set(re.findall(r"[\w-]+", text))
+        modules = {name: _likely_modules(name) for name in self._listed}
+        return [each[0] for name, each in modules.items() if words.intersection([name, *each])]
+
     def providers_of(self, module: str, look_inside: Callable[[list[str]], Collection[str]]) -> list[str]:
         """The listed requirements that provide a top-level module. Several can share a namespace, such as `google`.
 
         `look_inside` gives the modules of one distribution. Its `ImportError` is raised if no other has the module.
         """
-        names = [name for name in self._listed if module in _MODULES.get(name, [name.replace("-", "_")])]
+        names = [name for name in self._listed if module in _likely_modules(name)]
         failure = None
         for name in [] if names else [name for name in self._listed if name not in _MODULES]:
             try:
@@ -82,6 +90,10 @@ class Installable:
         if failure and not names:
             raise failure
         return self.requirements_for(names)
+
+
+def _likely_modules(name: str) -> tuple[str, ...]:
+    return _MODULES.get(name, (name.replace("-", "_"),))
 
 
 def check(entries: Iterable[object]) -> list[str]:

@@ -1,7 +1,11 @@
-"""Gets a directory of packages to a guest: as an uploaded archive, or lent from the cache if the guest is local."""
+"""Gets a layer, which is a directory of installed packages, from the cache to a guest.
+
+A `Recipe` says what goes in the layer, and the cache builds it once. A guest that can read a directory of the host's
+is lent hard links to the compiled files. Any other is sent an archive, in pieces. Either way the result is a `Layer`,
+which the guest has yet to install.
+"""
 
 import contextlib
-import re
 import shutil
 import sys
 import tarfile
@@ -14,6 +18,7 @@ from typing import Any, NamedTuple
 from ..cache import cached, digest, lend
 from ..connection import Connection
 from ..transfer.uploads import PIECE, ChunkedUpload
+from . import bytecode
 from .commands import Commands
 from .guest_python import GuestPython
 
@@ -57,17 +62,8 @@ class Shipper:
         layer.mkdir()
         recipe.fill(layer)
         (layer / _COMPLETE).touch()
-        # Bytecode only saves time, so it may take half of what is left, and need not succeed.
-        commands = Commands((time.monotonic() + until) / 2, self._connection.raise_if_ended)
-        with contextlib.suppress(TimeoutError):
-            commands.run(
-                [sys.executable, "-I", "-S", "-m", "compileall", "-qq", "-x", _tests_in(layer), str(layer)], {}
-            )
-
-
-def _tests_in(layer: Path) -> str:
-    """A pattern for the test suites that packages bring along, which are most of pandas."""
-    return f"^{re.escape(str(layer))}/.+/tests/"
+        # Bytecode only saves time, so compiling gets only half of the time that is left.
+        bytecode.compile_layer(layer, Commands((time.monotonic() + until) / 2, self._connection.raise_if_ended))
 
 
 def _pack(recipe: Recipe, path: Path) -> None:

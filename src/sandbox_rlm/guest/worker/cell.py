@@ -32,7 +32,7 @@ class Cell:
 
     def run(self, namespace: dict[str, Any]) -> Any:
         """The value of the last expression, if the code ends in one."""
-        namespace.pop("__warningregistry__", None)  # it knows line numbers but not steps, and would hide new warnings
+        namespace.pop("__warningregistry__", None)  # or a warning would hide one from the same line of a later step
         if self.awaits:
             return self._run_awaiting(namespace)
         value = None

@@ -39,6 +39,8 @@ _IMPORT_MACHINERY = (
     "_frozen_importlib", "_frozen_importlib_external",
 )  # fmt: skip
 
+_looked_for: set[str] = set()  # the top-level modules that any code has tried to import
+
 
 class Importer:
     """A finder. It goes first on `sys.meta_path` at start, which puts it just behind the hook that DSPy adds."""
@@ -83,6 +85,8 @@ class Importer:
         return taken or None
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if path is None:
+            _looked_for.add(name)
         if name == "dspy":
             return self._dspy_hook.spec(lambda: self._promise(name))
         if name in self._unasked and target is None:
@@ -244,6 +248,7 @@ def describe_guest() -> dict[str, Any]:
         "macos": platform.mac_ver()[0] if sys.platform == "darwin" else "",
         "distributions": distributions,
         "imported": imported,
+        "looked_for": sorted(_looked_for - sys.modules.keys()),
         "layers": active_layers(),
     }
 
