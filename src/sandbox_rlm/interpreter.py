@@ -28,11 +28,12 @@ from .session import Result, Session, Step, StopRequest, Tool, ToolAborted
 from .transfer.files import guest_path
 from .values.codec import loads
 from .values.refusal import Unsendable
+from .watching import Watcher
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 with_callbacks = cast("Callable[[Method], Method]", callback.with_callbacks)
 
-_READ_AT_EACH_STEP = frozenset({"execution_timeout", "on_timeout", "on_output", "callbacks"})
+_READ_AT_EACH_STEP = frozenset({"execution_timeout", "on_timeout", "on_output", "on_step", "callbacks"})
 _RESERVED = frozenset({"SUBMIT", "__builtins__"})
 
 
@@ -59,6 +60,7 @@ class SandboxInterpreter(Configurable):
         self._served: tuple[dict[str, Function], dict[str, Tool]] | None = None  # `tools`, and the session's form
         self._is_starting_itself = False
         self._session = self._turn.session(checked) if self._turn else Session(checked)
+        self._watcher = Watcher(self._session, self._turn.number if self._turn else 0)
 
     @property
     def session_id(self) -> str:
@@ -84,7 +86,7 @@ class SandboxInterpreter(Configurable):
     def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
         """Assign `variables` afresh and run `code`. docs/errors-and-limits.md lists the results and errors."""
         stop = StopRequest()
-        with self._as_dspy_errors(), serving_the_caller(self._session):
+        with self._watcher.step(self) as watched, self._as_dspy_errors(), serving_the_caller(self._session):
             self._session.raise_if_unusable()
             try:
                 self._claim(stop)
@@ -93,7 +95,8 @@ class SandboxInterpreter(Configurable):
                     step = self._call.annotate(step, self._own_instructions, self._session.options)
                 self._start_if_needed()
                 self._claim(stop)  # again, since a subclass's `start` may have run steps of its own
-                return self._interpret(step, self._session.execute(step))
+                watched.result = self._interpret(step, self._session.execute(watched.begin(step, self._call)))
+                return watched.result
             except StepFailed as failure:
                 if self._call:
                     self._call.raise_if_fatal(code, failure)
@@ -115,10 +118,13 @@ class SandboxInterpreter(Configurable):
         In a conversation it ends only this interpreter's turn.
         """
         self._call = self._served = None  # they hold the call's inputs and tools
-        if self._turn:
-            self._turn.end()
-        else:
-            self._session.close(Ended("The interpreter was shut down."))
+        try:
+            self._watcher.end()
+        finally:
+            if self._turn:
+                self._turn.end()
+            else:
+                self._session.close(Ended("The interpreter was shut down."))
 
     def provide_dspy(self) -> None:
         """Nothing to do in advance: the guest asks for DSPy when an import needs it."""
@@ -206,9 +212,13 @@ class SandboxInterpreter(Configurable):
             _check_names("tool", functions, _RESERVED)
             if uncallable := [name for name, function in functions.items() if not callable(function)]:
                 raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
-            self._call = Call.find(functions, self._call)
+            if (call := Call.find(functions, self._call)) and call is not self._call:
+                self._watcher.follow(call, self)
+                call.check_inputs()
+            self._call = call
             me = weakref.proxy(self)  # or a cycle would keep the sandbox of an interpreter that has been dropped
-            served = self._served = functions, tool_calls.for_session(functions, lambda *call: me.invoke_tool(*call))
+            invoke = self._watcher.timing(lambda *arguments: me.invoke_tool(*arguments))
+            served = self._served = functions, tool_calls.for_session(functions, invoke)
         return served[1]
 
     def _interpret(self, step: Step, result: Result) -> Any:

@@ -1,4 +1,4 @@
-"""The `sandbox-rlm` command: `doctor`, `list` and `reap`."""
+"""The `sandbox-rlm` command: `doctor`, `list`, `reap` and `show`."""
 
 import argparse
 import asyncio
@@ -8,17 +8,20 @@ import json
 import logging
 import os
 import re
+import shlex
 import sys
 import textwrap
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Protocol, TypeVar, cast
 
-from .. import backends
+from .. import __version__, backends
 from ..backends import Backend, BackendError, Listing
 from ..backends.base import CanList, CanSnapshot
 from ..lifecycle import OURS, SESSION_TAG, our_snapshots, retrying
+from ..watching import display, records
 from . import doctor
 
 T = TypeVar("T")
@@ -101,6 +104,24 @@ def _reap(options: argparse.Namespace) -> bool:
     return deleted == len(chosen)
 
 
+def _show(options: argparse.Namespace) -> bool:
+    if records.is_entry(options.path):
+        display.replay(records.read_entry(options.path))
+        return True
+    entries, are_all_read = records.entries_in(options.path), True
+    for entry in entries:
+        try:
+            display.list_call(records.read_entry(entry))
+        except ValueError as error:
+            print(f"sandbox-rlm: {display.inert(str(error))}", file=sys.stderr)
+            are_all_read = False
+    if not entries:
+        print(f"{options.path} holds no record of a call. The record_dir option makes them.")
+    elif sys.stdout.isatty():
+        print(display.inert(f"\nTo replay a call, name its entry: sandbox-rlm show {shlex.quote(str(entries[-1]))}"))
+    return are_all_read
+
+
 def _listable(name: str | None) -> _Listable | None:
     backend = backends.resolve(backends.name_of(name))
     if isinstance(backend, CanList):
@@ -179,7 +200,9 @@ def _not_blank(text: str) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sandbox-rlm", description="Check a backend, or clean up after a crash.")
+    description = "Check a backend, clean up after a crash, or look at recorded calls."
+    parser = argparse.ArgumentParser(prog="sandbox-rlm", description=description)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[[argparse.Namespace], bool], summary: str) -> Callable[..., object]:
@@ -201,4 +224,9 @@ def _parser() -> argparse.ArgumentParser:
     option("--older-than", metavar="AGE", type=_duration, help="those created longer ago than 90s, 30m, 2h, 1d, ...")
     option("--all", action="store_true", help="all of them")
     option("--dry-run", action="store_true", help="show them and delete nothing")
+
+    summary = "List the calls in a record_dir, or replay one of them."
+    show = commands.add_parser("show", help=summary, description=summary)
+    show.add_argument("path", type=Path, metavar="DIRECTORY", help="a record_dir, or one entry in it")
+    show.set_defaults(run=_show)
     return parser

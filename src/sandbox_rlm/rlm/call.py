@@ -17,10 +17,12 @@ On DSPy 3.5 an RLM does this, in order:
     shutdown()
 """
 
+import contextlib
 import dataclasses
 import inspect
+import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -32,7 +34,7 @@ from ..session import Session, Step, is_nested
 from . import compatibility, fields, prompt
 from .bridge import Bridge
 from .compatibility import Feature
-from .tools import Function, is_dspys
+from .tools import Function, is_dspys, model_keys
 
 _OWN_IMPORT = "import dspy"
 
@@ -49,9 +51,8 @@ class Call:
         self._is_nested = forward is None and is_nested()
         self._last_step_was_setup = self._is_prepared = self._is_introduced = False
         self._last_code = ""
-        if isinstance(self._module, dspy.RLM):
-            fields.check_inputs(self._inputs, self._module.signature)
-        elif not (forward or self._is_nested):
+        self._tools = tools
+        if not (forward or self._is_nested):
             compatibility.warn_once(fields.UNKNOWN_SIGNATURE)
 
     @staticmethod
@@ -60,6 +61,10 @@ class Call:
         if known and (known._is_nested or tools.get(known._dspys_tool[0]) == known._dspys_tool[1]):
             return known
         return Call(tools, _running_forward()) if any(map(is_dspys, tools.values())) else None
+
+    def check_inputs(self) -> None:
+        if self._is_rlm:
+            fields.check_inputs(self._inputs, self._module.signature)
 
     def prepare(self, session: Session, step: Step) -> None:
         """Once, just before an RLM first asks its model. `step` has the call's tools, and no code."""
@@ -115,6 +120,66 @@ class Call:
     def value(self, result: Any) -> Any:
         """What Flex should get for a last expression, which holds its outputs."""
         return fields.fitted_flex_result(result, self._output_types, self.bridge) if self._module else result
+
+    # What a watcher asks. For a nested RLM little is known, since its `forward` runs in the parent sandbox.
+
+    @property
+    def inputs(self) -> Mapping[str, Any] | None:
+        return self._inputs if self._forward else None
+
+    def is_models(self, step: Step) -> bool:
+        """For an annotated step. Flex has two: one defines the module that a model wrote, and one runs it."""
+        if step.fields is not None:
+            return step.is_read_by_model
+        return not step.is_setup and (bool(step.variables) or step.code == getattr(self._module, "module_src", None))
+
+    @property
+    def step_number(self) -> int | None:
+        iteration: int | None = self._locals.get("iteration") if self._is_rlm else None
+        return None if iteration is None else iteration + 1
+
+    @property
+    def trajectory(self) -> Sequence[Any]:
+        """DSPy's entries, with `code` and `output`, for the steps that it is done with. 3.4 omits a final one."""
+        if not (self._is_rlm and compatibility.has(Feature.TRAJECTORY)):
+            return ()
+        entries: Sequence[Any] = self._locals.get("turn_entries", getattr(self._locals.get("history"), "entries", ()))
+        return entries
+
+    def refusal_of(self, number: int) -> str | None:
+        """Why DSPy did not take what this step submitted, once it is done with the step."""
+        outputs = [entry.output for entry in self.trajectory[number - 1 : number]]
+        return next((output for output in outputs if not output.startswith("FINAL")), None)
+
+    @property
+    def is_out_of_steps(self) -> bool:
+        return self._is_rlm and len(self.trajectory) == self._module.max_iters
+
+    @property
+    def outputs(self) -> dict[str, Any] | None:
+        """What an RLM is about to return, whether its model submitted it or was asked for it in words."""
+        if not (self._is_rlm and compatibility.has(Feature.TRAJECTORY)):
+            return None
+        history, result = self._locals.get("history"), self._locals.get("result")
+        if compatibility.HAS_BRIDGE:
+            candidates = history.messages[-1:] if history is not None and self.trajectory else []
+        else:
+            traced = (given for _, inputs, given in dspy.settings.trace or () if inputs.get("repl_history") is history)
+            candidates = [result] if isinstance(result, dspy.Prediction) else list(traced)
+        names = self._output_types
+        return next(
+            ({name: each[name] for name in names} for each in candidates if names.keys() <= {*each.keys()}), None
+        )
+
+    def flex_outputs(self, result: object) -> dict[str, Any] | None:
+        """The fields in the value of Flex's last step. None for any other step's."""
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            if isinstance(self._module, dspy.Flex) and isinstance(result, str):
+                return dict(json.loads(result)["fields"] if compatibility.HAS_BRIDGE else json.loads(result))
+        return None
+
+    def model_keys(self, error: BaseException | None) -> list[str]:
+        return model_keys(self._tools, error)
 
     @property
     def _locals(self) -> Mapping[str, Any]:

@@ -2,5 +2,6 @@
 
 from .display import show
 from .records import Chart, StepRecord, ToolCall
+from .watcher import Watcher
 
-__all__ = ["Chart", "StepRecord", "ToolCall", "show"]
+__all__ = ["Chart", "StepRecord", "ToolCall", "Watcher", "show"]

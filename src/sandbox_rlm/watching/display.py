@@ -16,6 +16,7 @@ from .records import CallRecord, StepRecord, ToolCall, chart_path
 
 _MOST_CHARS = 4000  # of a live step's output. A replay has all of it.
 _MOST_TOOL_CALLS = 10
+_ARGUMENT_CHARS = 40  # which leaves room on the line for the result
 _LISTED_CHARS = 300
 
 # Control characters but for tab and newline, those that reorder or break lines, and halves of characters.
@@ -85,7 +86,7 @@ def _add_step(page: "_Page", step: StepRecord, entry: Path | None) -> None:
     page.add_code(step.code)
     calls = step.tool_calls if entry else step.tool_calls[:_MOST_TOOL_CALLS]
     for call in calls:
-        page.add(_tool_line(call), "red" if call.error else "cyan", is_cropped=not entry)
+        page.add(_tool_line(call, is_short=not entry), "red" if call.error else "cyan", is_cropped=not entry)
     if left_out := len(step.tool_calls) - len(calls):
         page.add(f"and {left_out:,} more tool calls", "cyan")
     for text, style in ((step.output, ""), (step.error or "", "red")):
@@ -102,9 +103,11 @@ def _add_step(page: "_Page", step: StepRecord, entry: Path | None) -> None:
         page.add_fields({} if entry else step.submitted)  # a replay ends with the answer
 
 
-def _tool_line(call: ToolCall) -> str:
+def _tool_line(call: ToolCall, is_short: bool) -> str:
+    is_cut = is_short and len(call.arguments) > _ARGUMENT_CHARS
+    arguments = f"{call.arguments[:_ARGUMENT_CHARS]}..." if is_cut else call.arguments
     ending = f"failed: {call.error}" if call.error else f"-> {call.result}"
-    return " ".join(f"[{_duration(call.seconds)}] {call.name}({call.arguments}) {ending}".splitlines())
+    return f"[{_duration(call.seconds)}] {call.name}({arguments}) {ending}".replace("\n", " ")
 
 
 def _ends_of(text: str) -> str:
@@ -153,9 +156,10 @@ class _Page:
         from rich.text import Text
 
         if text:
-            is_cropped &= self.is_terminal or self.is_notebook
-            part = Text(self._safe(text), style, no_wrap=is_cropped, overflow="ellipsis" if is_cropped else "fold")
-            self._parts.append((part, is_cropped or self.is_notebook))
+            part = Text(self._safe(text), style)
+            if is_cropped and (self.is_terminal or self.is_notebook):
+                part.truncate(self._console.width, overflow="ellipsis")
+            self._parts.append((part, self.is_notebook))
 
     def add_fields(self, fields: Mapping[str, str]) -> None:
         for name, text in fields.items():

@@ -1,6 +1,6 @@
 """What is known of a step and of a call, and how `record_dir` stores it.
 
-Theory of operation. Each call gets an *entry*: a new directory with a random name, so writers never share a file and
+Theory of operation. Each call gets an *entry*: a new directory, named by its time and at random, so writers
 need no lock. It holds the charts and `call.jsonl`, which has one JSON object on each line:
 
     {"version": 1, "start": {...}}    first
@@ -108,7 +108,8 @@ class EntryWriter:
 
     def __init__(self, record_dir: str | os.PathLike[str], start: Start) -> None:
         parent = Path(record_dir).expanduser().resolve()
-        self.entry = parent / f"{start.time:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
+        # Names sort in the order in which the calls began.
+        self.entry = parent / f"{start.time:%Y%m%d-%H%M%S}-{start.time.microsecond:05x}{uuid.uuid4().hex[:5]}"
         self.entry.mkdir(parents=True)
         self._append(version=VERSION, start=vars(start) | {"time": start.time.isoformat()})
 
@@ -139,6 +140,20 @@ def chart_path(entry: Path, step: StepRecord, index: int) -> Path:
 def _chart_file(step: StepRecord, index: int) -> str:
     suffix = posixpath.splitext(step.charts[index].name)[1].lower()
     return f"step-{step.number}-chart-{index + 1}{suffix if suffix in _CHART_SUFFIXES else '.bin'}"
+
+
+def entries_in(record_dir: Path) -> list[Path]:
+    """The oldest comes first. Raises `ValueError`."""
+    try:
+        return sorted(entry for entry in record_dir.iterdir() if is_entry(entry))
+    except OSError as error:
+        raise ValueError(
+            f"{record_dir} cannot be read: {error.strerror}. Name a record_dir or an entry in it."
+        ) from None
+
+
+def is_entry(path: Path) -> bool:
+    return os.path.exists(path / LOG)
 
 
 class _Line(pydantic.BaseModel):
