@@ -1,14 +1,12 @@
-"""What the examples share: their options, the choice of model, reading a file and ending cleanly."""
+"""What the examples share: their options, the choice of model, and ending cleanly."""
 
 import argparse
 import re
 import sys
 import textwrap
 from collections.abc import Callable
-from pathlib import Path
 
 import dspy
-from display import Display, inert, say
 from dspy.lm15 import Message, Response, Usage
 from dspy.utils import DummyLM
 from dspy.utils.callback import BaseCallback
@@ -44,18 +42,17 @@ class Script(BaseCallback):
         return DummyLM([{plan_field: plan, "code": textwrap.dedent(code).strip()}])(plan)[0]
 
 
-def using_model(model: str | None, script: Script, display: Display):
-    """A context in which DSPy calls `model`, or follows `script` if there is none, and shows each step."""
+def using_model(model: str | None, script: Script):
+    """A context in which DSPy calls `model`, or follows `script` if there is none."""
     if model:
-        say(f"Model: {model}", "bold")
-        return dspy.context(lm=dspy.LM(model), callbacks=[display])
-    say("Model: scripted. Its code was written in advance, and runs for real in the sandbox.", "bold yellow")
-    say("For a real model, pass --model provider/name.", "yellow")
-    lm = dspy.LM("scripted", engine=script, cache=False, num_retries=0)
-    return dspy.context(lm=lm, callbacks=[display, script])
+        print(f"Model: {model}")
+        return dspy.context(lm=dspy.LM(model))
+    print("Model: scripted. Its code was written in advance, and runs for real in the sandbox.")
+    print("For a real model, pass --model provider/name.")
+    return dspy.context(lm=dspy.LM("scripted", engine=script, cache=False, num_retries=0), callbacks=[script])
 
 
-def argument_parser(description: str, *, reads_files: bool = False) -> argparse.ArgumentParser:
+def argument_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", metavar="PROVIDER/NAME", help="a model that dspy.LM knows (default: a script)")
     parser.add_argument(
@@ -63,27 +60,20 @@ def argument_parser(description: str, *, reads_files: bool = False) -> argparse.
         choices=["local", "docker", "podman", "kubernetes", "e2b", "superserve"],
         help="where the code runs (default: SANDBOX_RLM_BACKEND, else local)",
     )
-    if reads_files:
-        parser.add_argument("--encoding", default="utf-8-sig", help="of your files, such as utf-16 (default: UTF-8)")
     return parser
 
 
-def read_text(path: Path, encoding: str) -> str:
-    try:
-        return path.read_text(encoding=encoding)
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"{path} cannot be read as {encoding.removesuffix('-sig')} text ({error}). "
-            "Name its encoding, such as --encoding utf-16 or --encoding cp1252."
-        ) from None
+def inert(text: object) -> str:
+    """Spell out control characters, which would let a model or its data drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in str(text))
 
 
-def run(main: Callable[[], int]) -> None:
+def run(main: Callable[[], int | None]) -> None:
     """Exit with the status that `main` returns. A failure that the user can mend is a message, not a traceback."""
     sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main())
     except (dspy.DSPyError, OSError, ValueError) as error:
-        sys.exit(f"\nError: {inert(str(error))}")
+        sys.exit(f"\nError: {inert(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

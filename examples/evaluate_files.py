@@ -1,9 +1,12 @@
-"""Evaluate an RLM whose examples each take a file and return one: a mailing list in, and a clean one out."""
+"""A recorded evaluation: each example takes a mailing list, and returns a clean one.
+
+Afterwards, `sandbox-rlm show runs` lists the calls, and replays any of them.
+"""
 
 from pathlib import Path
 
 import dspy
-from common import Script, argument_parser, run
+from common import Script, argument_parser, inert, run, using_model
 
 from sandbox_rlm import File, SandboxInterpreter
 
@@ -48,15 +51,14 @@ def main() -> int:
     ]
     devset = [example.with_inputs("addresses") for example in examples]
 
-    print(f"Model: {arguments.model or 'scripted. For a real one, pass --model provider/name.'}")
-    lm = dspy.LM(arguments.model) if arguments.model else dspy.LM("scripted", engine=Script(STEPS), cache=False)
-    factory = SandboxInterpreter.factory(backend=arguments.backend, output_dir="cleaned")
-    with dspy.context(lm=lm):
+    factory = SandboxInterpreter.factory(backend=arguments.backend, output_dir="cleaned", record_dir="runs")
+    with using_model(arguments.model, Script(STEPS)):
         evaluate = dspy.Evaluate(devset=devset, metric=has_same_lines, num_threads=3, max_errors=1)
         evaluation = evaluate(dspy.RLM(Clean, interpreter_factory=factory))
 
     for example, prediction, is_right in evaluation.results:
-        print("right" if is_right else "wrong", example.addresses.path.name, "->", prediction.cleaned.path)
+        print("right" if is_right else "wrong", example.addresses.path.name, "->", inert(prediction.cleaned.path))
+    print("To see what the model did: sandbox-rlm show runs")
     return 0 if evaluation.score == 100 else 1
 
 

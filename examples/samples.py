@@ -45,45 +45,20 @@ def generate_logs(lines: int = 20_000, seed: int = 0) -> Logs:
     return Logs("".join(written), failing, first_line)
 
 
-REGIONS = ["americas", "asia", "europe"]
-
-# Serious production incidents: id, region, cause and summary. The causes are model-labelled.
-INCIDENTS = [
-    ("INC-101", "europe", "change", "Checkout returned 500s from the 14:05 release until we rolled back."),
-    ("INC-102", "americas", "capacity", "A ticket sale tripled traffic and the connection pool was exhausted."),
-    ("INC-103", "asia", "vendor", "Card payments failed while the payment provider had an outage of its own."),
-    ("INC-104", "europe", "change", "A feature flag hid the sign-in button on phones. The flag was reverted."),
-    (
-        "INC-105",
-        "asia",
-        "capacity",
-        "Nothing had been deployed. The queue's disk filled up and writes ran out of room.",
-    ),
-    ("INC-106", "americas", "change", "A schema migration dropped an index, and order pages took a minute to load."),
-    ("INC-107", "europe", "vendor", "Sign-in codes were late because our SMS supplier lost a third-party carrier."),
-    ("INC-108", "asia", "change", "We blamed the DNS provider, but our config push had a typo. Reverted at 03:10."),
-    (
-        "INC-109",
-        "americas",
-        "vendor",
-        "Images vanished when the external CDN lost a site, as its status page confirmed.",
-    ),
-    ("INC-110", "europe", "capacity", "Month-end reports ran out of memory as traffic peaked. We added workers."),
-    ("INC-111", "europe", "change", "The new release rounded tax the wrong way, and was rolled back in an hour."),
-    ("INC-112", "americas", "capacity", "Search saturated every CPU during a traffic spike from a television advert."),
-]
-INCIDENT_LABELS = {incident_id: cause for incident_id, _, cause, _ in INCIDENTS}
-
-
-def generate_incidents(background_records: int = 0) -> list[dict]:
-    """INCIDENTS without their labels, among others that read alike but are minor or not in production."""
-    rng = random.Random(0)
-    rows = [(incident_id, region, "production", rng.randint(1, 2), text) for incident_id, region, _, text in INCIDENTS]
-    for number in range(1000, 1000 + 24 + background_records):
-        environment, severity = rng.choice([("production", 3), ("production", 4), ("staging", 1), ("staging", 2)])
-        rows.append((f"INC-{number}", rng.choice(REGIONS), environment, severity, rng.choice(INCIDENTS)[-1]))
-    rng.shuffle(rows)
-    return [dict(zip(["id", "region", "environment", "severity", "summary"], row, strict=True)) for row in rows]
+INCIDENTS = {
+    "INC-101": "Checkout returned 500s from the 14:05 release until we rolled back.",
+    "INC-102": "A ticket sale tripled traffic and the connection pool was exhausted.",
+    "INC-103": "Card payments failed while the payment provider had an outage of its own.",
+    "INC-104": "A feature flag hid the sign-in button on phones. The flag was reverted.",
+    "INC-105": "Nothing had been deployed. The queue's disk filled up and writes ran out of room.",
+    "INC-106": "A schema migration dropped an index, and order pages took a minute to load.",
+    "INC-107": "Sign-in codes were late because our SMS supplier lost a third-party carrier.",
+    "INC-108": "We blamed the DNS provider, but our config push had a typo. Reverted at 03:10.",
+    "INC-109": "Images vanished when the external CDN lost a site, as its status page confirmed.",
+    "INC-110": "Month-end reports ran out of memory as traffic peaked. We added workers.",
+    "INC-111": "The new release rounded tax the wrong way, and was rolled back in an hour.",
+    "INC-112": "Search saturated every CPU during a traffic spike from a television advert.",
+}
 
 
 def write_sales(folder: Path) -> None:

@@ -29,35 +29,16 @@ def test_a_missing_key_is_named(example, monkeypatch, cloud_name, key):
 
 
 @pytest.mark.parametrize("name", ["service_logs", "data_report"])
-def test_the_script_refuses_your_own_question(example, name):
-    output = example(name, "--question", "What is slowest?", status=2)
-    assert "cannot answer your own question. Pass --model" in output
+@pytest.mark.parametrize("arguments", [["--question", "What is slowest?"], ["."]])
+def test_the_script_refuses_your_own_question_or_data(example, name, arguments):
+    output = example(name, *arguments, status=2)
+    assert "Pass --model" in output
     assert "Step 1" not in output
 
 
 @pytest.mark.parametrize("name", ["service_logs", "data_report"])
-def test_a_missing_path_is_named(example, name):
-    assert "No such file or directory: 'absent'" in example(name, "absent", status=1)
-
-
-def test_each_step_shows_its_code_and_its_result_once(example, server):
-    server.steps = [
-        "print('a' * 5)\n6 * 7",
-        "print('b' * 5, end='')\n1 / 0",
-        "def broken(:",
-        "print('c' * 50_000)\n'd' * 5",
-        "print('e' * 5)\nSUBMIT(answer='done')",
-    ]
-    output = example(*ASK, server.model)
-    assert "1 print('a' * 5)" in output
-    assert "\naaaaa\n42\n" in output
-    assert [output.count(text) for text in ("aaaaa", "bbbbb", "'ddddd'", "eeeee")] == [1, 1, 1, 1]
-    assert "ZeroDivisionError" in output
-    assert "SyntaxError" in output
-    assert "characters left out" in output
-    assert output.count("Step ") == 5
-    assert "__dspy" not in output
-    assert "```" not in output
+def test_a_missing_path_is_named(example, server, name):
+    assert "absent" in example(name, "absent", "--model", server.model, status=1).rpartition("\nError: ")[2]
 
 
 def test_guest_text_stays_text(example, server):
@@ -72,8 +53,8 @@ def test_guest_text_stays_text(example, server):
 
 
 @pytest.mark.once
-def test_output_appears_while_the_step_runs_and_ctrl_c_ends_quietly(server, backend, tmp_path):
-    server.steps = ["import time\nprint(6 * 7, 'so far')\ntime.sleep(3600)"]
+def test_a_step_appears_while_the_call_runs_and_ctrl_c_ends_quietly(server, backend, tmp_path):
+    server.steps = ["print(6 * 7, 'so far')", "import time\ntime.sleep(3600)"]
     command = [sys.executable, PROJECT / "examples/service_logs.py", "--backend", backend, "--model", server.model]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it

@@ -10,3 +10,4 @@ def test_each_example_gets_its_own_file_and_returns_its_own(example, tmp_path):
         "shop.txt": ["cy@example.org", "di@example.org"],
         "team.txt": ["ed@example.org"],
     }
+    assert len(list(tmp_path.glob("runs/*/call.jsonl"))) == 3

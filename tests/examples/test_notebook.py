@@ -12,6 +12,10 @@ from tests.support import PROJECT
 NOTEBOOK = PROJECT / "examples" / "quickstart.ipynb"
 
 
+def as_text(bundle):
+    return bundle.get("text/plain", "") + "".join(f"[{kind}]" for kind in bundle if kind.startswith("image/"))
+
+
 @pytest.fixture
 def run_notebook(backend, monkeypatch, tmp_path):
     """Gives what the notebook printed, on a kernel of this very Python whatever kernels the machine has."""
@@ -27,7 +31,7 @@ def run_notebook(backend, monkeypatch, tmp_path):
         notebook = nbformat.read(NOTEBOOK, as_version=4)
         NotebookClient(notebook, kernel_name=kernel.name, timeout=240).execute(cwd=NOTEBOOK.parent)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-        return "".join(output.get("text") or output["data"]["text/plain"] for output in outputs)
+        return "".join(output.get("text") or as_text(output["data"]) for output in outputs)
 
     return run
 
@@ -44,7 +48,8 @@ def test_it_runs_inside_the_kernels_loop(run_notebook, backend):
     assert "Total: 9.0" in output
     assert "Model: scripted" in output
     assert output.count("Step 1") == 1
-    assert re.search(r"region +Americas +Asia +Europe", output) and "Image object" in output
+    assert re.search(r"region +Americas +Asia +Europe", output) and "<File 'chart.png'" in output
+    assert output.count("[image/png]") == 2  # in the step that drew it, and in the answer
 
 
 @pytest.mark.once
