@@ -262,7 +262,7 @@ class SandboxInterpreter(Configurable):
             self._session.close(reason)
             if isinstance(reason, ToolAborted):
                 raise reason.error from reason.error.__cause__
-            lost = " The conversation's variables and files went with its sandbox." if self._turn else ""
+            lost = f" {self._turn.cost_of_losing_the_sandbox}" if self._turn else ""
             error = CodeInterpreterError(f"{reason}{lost} (sandbox_id={self.sandbox_id}, session_id={self.session_id})")
             vars(error).update(sandbox_id=self.sandbox_id, session_id=self.session_id)
             raise error from reason.__cause__

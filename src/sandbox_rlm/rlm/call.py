@@ -39,6 +39,16 @@ from .tools import Function, is_dspys, model_keys
 _OWN_IMPORT = "import dspy"
 
 
+@dataclasses.dataclass(frozen=True)
+class _Note:
+    """It stands among RLM's descriptions of the inputs, of which RLM only calls `format`."""
+
+    text: str
+
+    def format(self) -> str:
+        return self.text
+
+
 class Call:
     """It belongs to the thread that DSPy calls the interpreter from."""
 
@@ -81,6 +91,8 @@ class Call:
             compatibility.require(Feature.PREVIEWS)
             variables = self._locals["variables"]  # the list is this one call's own
             variables[:] = [each.model_copy(update=changes.get(each.name, {})) for each in variables]
+        if compatibility.has(Feature.PREVIEWS) and (news := session.take_news()):
+            self._locals["variables"].append(_Note(f"[Sandbox] {news}"))
 
     def annotate(self, step: Step, instructions: Callable[[], str], options: Options) -> Step:
         """`step`, marked with what it is for. `instructions` gives the interpreter's own."""
