@@ -13,6 +13,7 @@ The host answers with layers, which layers.py installs. The step's clock stands 
 
 import _imp
 import contextlib
+import functools
 import opcode
 import os
 import re
@@ -26,6 +27,7 @@ from typing import Any
 
 from ...protocol.messages import Need, Resume
 from ...values import codec, errors
+from .. import preloaded
 from ..inbox import Inbox
 from . import dspy_internals, local_limits, origin
 from .layers import Layers, active_layers, forget_modules
@@ -70,6 +72,7 @@ class Importer:
         }
         for name in self._adjustments.keys() & sys.modules.keys():
             self._adjustments[name](sys.modules[name])
+        preloaded.finder.adjustments = self._adjustments
         sys.meta_path.insert(0, self)
 
     def enter_turn(self, turn: int) -> None:
@@ -255,11 +258,25 @@ def describe_guest() -> dict[str, Any]:
 
 def _distributions() -> tuple[dict[str, tuple[str, list[str]]], list[str]]:
     """The version and requirements of each that can be imported, and the names of those that have been."""
-    from importlib import metadata
-
     found, imported = {}, set()
     modules = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
-    for distribution in reversed(list(metadata.distributions())):  # the first on the path wins
+    for entry in reversed(sys.path):  # the first on the path wins
+        with contextlib.suppress(OSError):
+            path = os.path.abspath(entry)
+            for name, version, requirements, packages in _installed_in(path, os.stat(path).st_mtime_ns):
+                found[name] = version, requirements
+                if not modules.isdisjoint(packages):
+                    imported.add(name)
+    return found, sorted(imported)
+
+
+@functools.cache
+def _installed_in(directory: str, _changed_at: int) -> list[tuple[str, str, list[str], set[str]]]:
+    """Each distribution's name, version, requirements and packages. A warm parent reads these once for all guests."""
+    from importlib import metadata
+
+    found = []
+    for distribution in reversed(list(metadata.distributions(path=[directory]))):
         with contextlib.suppress(Exception):  # broken metadata
             # An editable install points into the user's project, which a local guest cannot read.
             if not re.search(r'"editable":\s*true', distribution.read_text("direct_url.json") or ""):
@@ -267,10 +284,9 @@ def _distributions() -> tuple[dict[str, tuple[str, list[str]]], list[str]]:
                 text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
                 head = text.partition("\n\n")[0]
                 name = re.sub(r"[-_.]+", "-", _fields("Name", head)[0]).lower()
-                found[name] = _fields("Version", head)[0], _fields("Requires-Dist", head)
-                if modules.intersection(_top_level_names(distribution)):
-                    imported.add(name)
-    return found, sorted(imported)
+                packages = set(_top_level_names(distribution))
+                found.append((name, _fields("Version", head)[0], _fields("Requires-Dist", head), packages))
+    return found
 
 
 def _top_level_names(distribution: Any) -> list[str]:
