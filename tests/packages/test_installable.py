@@ -145,6 +145,12 @@ def test_an_empty_list_turns_it_off_but_tables_and_dspy_still_cross(remote):
     assert box("import dspy; dspy.__version__") == dspy.__version__
 
 
+def test_dspy_takes_pictures_although_pillow_came_after_it(remote):
+    box = remote()
+    box("import dspy; dspy.Image")
+    assert box("from PIL import Image; dspy.Image(Image.new('RGB', (2, 2))).url").startswith("data:image/png")
+
+
 def test_a_version_that_has_been_imported_never_changes(remote, index, tmp_path):
     make_wheel(index, "base", "1.0")
     make_wheel(index, "base", "2.0")

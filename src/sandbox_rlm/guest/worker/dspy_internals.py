@@ -10,15 +10,12 @@ import sys
 import typing
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ...values import plain
 from ...values.codec import Simplify
 from ...values.foreign import Rules
 from . import origin
-
-if TYPE_CHECKING:  # the host imports this module too, and Windows lacks what that one needs
-    from .stubs import Stubs
 
 BRIDGE = "dspy.primitives.sandbox_guest"
 TYPES = "dspy.adapters.types"
@@ -31,6 +28,12 @@ PATCHED_NAMES = (
     f"{PREDICT}:Predict._forward_preprocess",
     f"{RLM}:RLM._validate_inputs",
 )
+
+
+class _Stubs(Protocol):
+    """What this module needs of `stubs.Stubs`. That module imports this one."""
+
+    tools: dict[str, Callable[..., Any]]
 
 
 def reduce_prediction(value: Any) -> Any:
@@ -94,13 +97,29 @@ class ImportHook:
             sys.meta_path[:] = [finder for finder in sys.meta_path if not _is_from_bootstrap(finder)]
 
 
-def adjustments(stubs: "Stubs") -> dict[str, Callable[[Any], None]]:
+def adjustments(stubs: _Stubs) -> dict[str, Callable[[Any], None]]:
     """By module of DSPy's, what to do once it is loaded."""
     return {
+        f"{TYPES}.image": _notice_pillow_later,
         PREDICT: keep_sub_agents_to_their_turn,
         RLM: refuse_files_for_nested_rlms,
         BRIDGE: lambda bridge: keep_value_rules(bridge, stubs),
     }
+
+
+def _notice_pillow_later(module: Any) -> None:
+    """`dspy.Image` looks for pillow only once, as it is imported, but pillow may arrive in a later step."""
+
+    class IsPillowThere:
+        def __bool__(self) -> bool:
+            with contextlib.suppress(ImportError):
+                pillow = __import__("PIL.Image")
+                module.PILImage, module.UnidentifiedImageError = pillow.Image, pillow.UnidentifiedImageError
+                module.PIL_AVAILABLE = True
+            return module.PIL_AVAILABLE is True
+
+    if getattr(module, "PIL_AVAILABLE", None) is False:
+        module.PIL_AVAILABLE = IsPillowThere()
 
 
 def keep_sub_agents_to_their_turn(module: Any) -> None:
@@ -147,7 +166,7 @@ def _has_file(value: Any) -> bool:
     return isinstance(value, os.PathLike) and os.path.exists(value)
 
 
-def keep_value_rules(bridge: Any, stubs: "Stubs") -> None:
+def keep_value_rules(bridge: Any, stubs: _Stubs) -> None:
     """Once imported, DSPy encodes values before we see them, and turns those it does not know into strings."""
     encode, decode = bridge.Wire.encode, bridge.Wire.decode
     rules = value_rules(bridge, plain.simplify)
@@ -178,7 +197,7 @@ def value_rules(bridge: Any, simplify: Simplify) -> Rules:
     return Rules(bridge.TAG, is_dspys, simplify)
 
 
-def _make_tools_like_stubs(host_tool: Any, stubs: "Stubs") -> None:
+def _make_tools_like_stubs(host_tool: Any, stubs: _Stubs) -> None:
     """DSPy's stand-in for a tool has no name or signature, and names every argument, which `*args` cannot take."""
     initialize, call, get = host_tool.__init__, host_tool.__call__, host_tool.__getattr__
 
