@@ -1,14 +1,17 @@
 """A web chat about a DataFrame, with a tool from an MCP server. What the code prints streams to the page.
 
     pip install '.[examples,web]'
-    python examples/web_chat.py
+    python examples/web_chat.py --workers 2
 
-Each page has a sandbox of its own, which keeps its variables between questions. Closing the page deletes it.
+Each conversation's variables, files and history are kept under chats/. So any worker process can answer its next
+question, also after a restart, and no sandbox runs between questions.
 """
 
 import asyncio
 import contextlib
+import os
 import sys
+import uuid
 from pathlib import Path
 
 import dspy
@@ -22,6 +25,7 @@ from fastapi.responses import FileResponse
 from sandbox_rlm import DataFrame, SandboxInterpreter, asyncify
 
 HERE = Path(__file__).parent
+CHATS = Path("chats")
 SALES = pd.DataFrame(
     [("americas", "USD", 1200), ("americas", "USD", 800), ("asia", "JPY", 250_000), ("europe", "EUR", 950)],
     columns=["region", "currency", "amount"],
@@ -37,7 +41,11 @@ class Chat(dspy.Signature):
 
 
 @contextlib.asynccontextmanager
-async def lifespan(app: FastAPI):
+async def lifespan(app: FastAPI):  # in each worker process
+    if model := os.environ.get("CHAT_MODEL"):
+        dspy.configure(lm=dspy.LM(model))
+    else:
+        dspy.configure(lm=dspy.LM("scripted", engine=Script(SCRIPT), cache=False, num_retries=0))
     server = mcp.StdioServerParameters(command=sys.executable, args=[str(HERE / "exchange_rates.py")])
     async with mcp.Client(server) as client:
         tools = [dspy.Tool.from_mcp_tool(client, tool) for tool in (await client.list_tools()).tools]
@@ -53,8 +61,25 @@ async def page():
     return FileResponse(HERE / "web_chat.html")
 
 
-@app.websocket("/chat")
-async def chat(socket: WebSocket):
+async def answer(question: str, folder: Path, factory) -> str:
+    """One turn of the conversation that is kept in `folder`."""
+    saved = folder / "history.json"
+    history = dspy.History.model_validate_json(saved.read_bytes()) if saved.exists() else None
+    chat = factory.session(state=folder / "sandbox")
+    try:
+        result = await app.state.ask(sales=SALES, question=question, history=history, interpreter_factory=chat)
+    finally:
+        await asyncio.to_thread(chat.close)
+    for message in result.history.messages:
+        message.pop("sales", None)  # JSON cannot hold the table, and the model is not shown this copy
+    partial = folder / f"{uuid.uuid4()}.partial"
+    partial.write_bytes(result.history.model_dump_json().encode())
+    partial.replace(saved)
+    return result.answer
+
+
+@app.websocket("/chat/{chat_id}")
+async def chat(socket: WebSocket, chat_id: uuid.UUID):  # as a UUID, it cannot name another folder
     # A browser lets any site open a WebSocket, and questions cost money.
     if socket.headers.get("origin") not in [f"http://{host}:{socket.url.port}" for host in ("127.0.0.1", "localhost")]:
         return await socket.close()
@@ -65,26 +90,19 @@ async def chat(socket: WebSocket):
         asyncio.run_coroutine_threadsafe(socket.send_json({"printed": text}), loop)
 
     async def answer_questions():
-        history = None
+        factory = SandboxInterpreter.factory(on_output=on_output)
         while True:
             question = await questions.get()
             try:
-                result = await app.state.ask(sales=SALES, question=question, history=history, interpreter_factory=box)
+                await socket.send_json({"answer": await answer(question, CHATS / str(chat_id), factory)})
             except dspy.DSPyError as error:
                 await socket.send_json({"error": str(error)})
-            else:
-                history = result.history
-                await socket.send_json({"answer": result.answer})
 
-    box = SandboxInterpreter.factory(backend=app.state.backend, on_output=on_output).session()
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            answering = tasks.create_task(answer_questions())
-            async for question in socket.iter_text():  # until the page is closed
-                questions.put_nowait(question)
-            answering.cancel()
-    finally:
-        await asyncio.to_thread(box.close)
+    async with asyncio.TaskGroup() as tasks:
+        answering = tasks.create_task(answer_questions())
+        async for question in socket.iter_text():  # until the page is closed
+            questions.put_nowait(question)
+        answering.cancel()
 
 
 SCRIPT = {
@@ -104,11 +122,11 @@ SCRIPT = {
 if __name__ == "__main__":
     parser = argument_parser(__doc__)
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--workers", type=int, default=1, help="how many processes serve the pages")
     options = parser.parse_args()
-    app.state.backend = options.backend
-    if options.model:
-        dspy.configure(lm=dspy.LM(options.model))
-    else:
+    if options.backend:
+        os.environ["SANDBOX_RLM_BACKEND"] = options.backend
+    os.environ["CHAT_MODEL"] = options.model or ""
+    if not options.model:
         print("Model: scripted. It only gives each region's total. For a real one, pass --model provider/name.")
-        dspy.configure(lm=dspy.LM("scripted", engine=Script(SCRIPT), cache=False, num_retries=0))
-    uvicorn.run(app, port=options.port)
+    uvicorn.run("web_chat:app", port=options.port, workers=options.workers)
