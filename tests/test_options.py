@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import inspect
 import os
 import pickle
+import pydoc
 import re
 import threading
 
@@ -13,6 +15,7 @@ import pytest
 
 from sandbox_rlm import E2BInterpreter, SandboxInterpreter, SuperserveInterpreter, backends
 from sandbox_rlm.backends import E2BBackend, LocalBackend, SuperserveBackend
+from sandbox_rlm.options import OPTION_FIELDS
 from tests.support import PROJECT, error_of, run_python, terminal
 
 KEY = "a-very-secret-key"
@@ -129,7 +132,7 @@ def test_instructions_say_what_is_set_and_otherwise_only_what_is_always_true(mon
     monkeypatch.setenv("SANDBOX_RLM_BACKEND", "nonsense")
     base = SandboxInterpreter.execution_instructions
     assert base == E2BInterpreter.execution_instructions == SuperserveInterpreter.factory().execution_instructions
-    assert len(base) < 400
+    assert len(SandboxInterpreter.factory(installable=[]).execution_instructions) < 400 and len(base) < 650
     for options, sentence in [
         ({"network": True}, "network is on."),
         ({"execution_timeout": 30}, "30 seconds"),
@@ -326,3 +329,12 @@ def test_an_option_that_could_no_longer_take_effect_cannot_be_set(interpreters):
     with pytest.raises(AttributeError):
         SandboxInterpreter.factory().network = True
     assert box.network is False
+
+
+def test_help_and_the_signature_show_each_option_with_its_meaning():
+    for function in (SandboxInterpreter, SuperserveInterpreter.factory):
+        assert inspect.signature(function).parameters["execution_timeout"].default == 600
+        text = " ".join(pydoc.render_doc(function, renderer=pydoc.plaintext).replace("|", " ").split())
+        for name, field in OPTION_FIELDS.items():
+            assert name in inspect.signature(function).parameters
+            assert f"{name}: {field.description.splitlines()[0]}" in text

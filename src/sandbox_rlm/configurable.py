@@ -12,16 +12,18 @@ import difflib
 import functools
 import inspect
 import os
+import textwrap
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
+from inspect import Parameter
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, NoReturn, ParamSpec, Protocol, TypeVar
 
 from dspy import CodeInterpreterError
 
 from . import backends, keys
 from .factories import Conversation, Prepared
-from .options import OPTION_NAMES, OptionAttributes, Options, check_options, check_tools, unknown_option
+from .options import OPTION_FIELDS, OPTION_NAMES, OptionAttributes, Options, check_options, check_tools, unknown_option
 from .rlm.prompt import instructions_for
 from .rlm.tools import Function
 
@@ -35,22 +37,52 @@ class Arguments(OptionAttributes):
     """What the constructor and `factory` take. It is only there for editors and type checkers to read."""
 
     tools: Mapping[str, Function] | None = None
+    """Functions on the host that the code may call, by name. RLM adds its own."""
+
     output_fields: list[dict[str, Any]] | None = None
+    """What SUBMIT takes, such as [{"name": "answer"}]. RLM sets it."""
+
     execution_instructions: str = dataclasses.field(default="", kw_only=True)
+    """What RLM's prompt says about the sandbox. By default it is made from the options."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class SuperserveArguments(Arguments):
+    """With the names that Superserve's own recipe has for two options."""
+
+    from_template: str | None = None
+    step_timeout: float | None = None
+
+
+def _showing_the_options(method: Any) -> Any:
+    """Have `help` and `inspect.signature` show each option in the place of `**options`."""
+    function = getattr(method, "__func__", method)
+    signature = inspect.signature(function)
+    parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    meanings = []
+    for name, field in OPTION_FIELDS.items():
+        default = field.get_default(call_default_factory=True)
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=field.annotation))
+        meanings.append(f"{name}:\n{textwrap.indent(field.description or '', '    ')}")
+    parameters.append(Parameter("execution_instructions", Parameter.KEYWORD_ONLY, default="", annotation=str))
+    meanings.append("execution_instructions:\n    What RLM's prompt says about the sandbox, in place of the default.")
+    function.__signature__ = signature.replace(parameters=parameters)
+    function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *meanings]).lstrip()
+    return method
 
 
 def constructor_like(_: Callable[P, object]) -> Callable[[Any], Callable[Concatenate[Any, P], None]]:
-    """Tells type checkers that an `__init__` with `**options` has the given class's parameters."""
-    return lambda method: method
+    """Tells type checkers and `help` that an `__init__` with `**options` has the given class's parameters."""
+    return _showing_the_options
 
 
 class _FactoryMethod(Protocol[P]):
     def __get__(self, instance: object, owner: type[T]) -> Callable[P, "Factory[T]"]: ...
 
 
-def _factory_like(_: Callable[P, object]) -> Callable[[Any], _FactoryMethod[P]]:
+def factory_like(_: Callable[P, object]) -> Callable[[Any], _FactoryMethod[P]]:
     """As `constructor_like`, for `factory`."""
-    return lambda method: method
+    return _showing_the_options
 
 
 class _Instructions:
@@ -115,7 +147,7 @@ class Configurable(OptionAttributes):
                 raise unknown_option(name, OPTION_NAMES, cls.backend)
         _read_options(cls, {})
 
-    @_factory_like(Arguments)
+    @factory_like(Arguments)
     @classmethod
     def factory(cls, tools: Any = None, output_fields: Any = None, **options: Any) -> Any:
         """An `interpreter_factory` that makes interpreters with these arguments."""
@@ -150,8 +182,8 @@ class Factory(Generic[T]):
         self._interpreter = interpreter
         self._keywords = {name: _shallow_copy(value) for name, value in keywords.items()}
         # A subclass's constructor may take keywords of its own.
-        own = inspect.signature(interpreter).parameters
-        options = _read_options(interpreter, {n: v for n, v in keywords.items() if n in OPTION_NAMES or n not in own})
+        own = inspect.signature(interpreter).parameters.keys() - {*OPTION_NAMES, "execution_instructions"}
+        options = _read_options(interpreter, {n: v for n, v in keywords.items() if n not in own})
         written = keywords.get("execution_instructions", inspect.getattr_static(interpreter, "execution_instructions"))
         if instructions is not None:
             written = instructions

@@ -5,12 +5,13 @@ import difflib
 import inspect
 import os
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, PlainValidator
+from pydantic.fields import FieldInfo
 
 from . import backends
 from .backends.base import Backend
@@ -106,39 +107,79 @@ def _callback(name: str, takes: str, value: Any) -> Any:
     return value
 
 
-# A description completes the sentence "The option must be ...".
-_SECONDS = Field(gt=0, allow_inf_nan=False, description="a number of seconds, positive and finite")
+# A title completes the sentence "The option must be ...".
+_SECONDS = Field(gt=0, allow_inf_nan=False, title="a number of seconds, positive and finite")
+_Path = str | os.PathLike[str]
 
 
-@pydantic.dataclasses.dataclass(kw_only=True, repr=False, config=pydantic.ConfigDict(strict=True))
+@pydantic.dataclasses.dataclass(
+    kw_only=True, repr=False, config=pydantic.ConfigDict(strict=True, use_attribute_docstrings=True)
+)
 class Options:
-    """Checked options. Make them with `check_options`, for its clear errors. docs/options.md describes each."""
+    """Checked options. Make them with `check_options`, for its clear errors. Editors and `help` show the docstrings."""
 
     backend: Annotated[str | Backend | None, PlainValidator(_backend)] = None
-    template: Annotated[str | None, Field(min_length=1, description="the name of a template or an image")] = None
+    """Where sandboxes come from: "local", "docker", "podman", "kubernetes", "e2b", "superserve" or a backend object.
+    By default it is the variable SANDBOX_RLM_BACKEND, or else "local"."""
+
+    template: Annotated[str | None, Field(min_length=1, title="the name of a template or an image")] = None
+    """The provider's template, or the container's image."""
+
     execution_timeout: Annotated[float | None, _SECONDS] = 600
-    on_timeout: Annotated[Literal["kill", "interrupt"], Field(description='"kill" or "interrupt"')] = "interrupt"
+    """Seconds that one step may take, with its tools and nested RLMs. None means no limit."""
+
+    on_timeout: Annotated[Literal["kill", "interrupt"], Field(title='"kill" or "interrupt"')] = "interrupt"
+    """At the deadline, "interrupt" stops the step and keeps its variables. "kill" ends the call."""
+
     sandbox_timeout: Annotated[float, _SECONDS] = 600
+    """Seconds that a cloud sandbox or a container lives when no call is using it, or after the host has crashed."""
+
     start_timeout: Annotated[float, _SECONDS] = 300
-    network: Annotated[bool, Field(description="True or False")] = False
-    env: Annotated[Mapping[str, str], PlainValidator(_env)] = dataclasses.field(default_factory=dict)
+    """Seconds to get a sandbox ready, with its packages, files and setup. It also limits each later transfer."""
+
+    network: Annotated[bool, Field(title="True or False")] = False
+    """Whether the model's code can reach the network."""
+
+    env: Annotated[MutableMapping[str, str], PlainValidator(_env)] = dataclasses.field(default_factory=dict)
+    """Environment variables for the sandbox, which inherits none of your program's. The model is told their names."""
+
     packages: Annotated[Sequence[requirements.Package], PlainValidator(_packages)] = ()
+    """Requirements, wheels, projects and requirements files to install before the first step."""
+
     installable: Annotated[Sequence[str], PlainValidator(_installable)] = COMMON_PACKAGES
+    """Requirements that are sent when the model first imports one. An empty list turns this off."""
+
     files: Annotated[Mapping[str, Source], PlainValidator(_files)] = dataclasses.field(default_factory=dict)
+    """What to copy in: {path in the working directory: host path, File, Directory or bytes}."""
+
     mounts: Annotated[Mapping[str, MountSource], PlainValidator(_mounts)] = dataclasses.field(default_factory=dict)
+    """What to read in place, and never write: {path in the working directory: host directory or file}."""
+
     setup: Annotated[str | None, PlainValidator(_setup)] = None
-    output_dir: Annotated[str | os.PathLike[str] | None, PlainValidator(partial(_directory, "output_dir"))] = None
+    """Python source that runs in the sandbox before the first step."""
+
+    output_dir: Annotated[_Path | None, PlainValidator(partial(_directory, "output_dir"))] = None
+    """A directory on the host that gets what the model saves in outputs/."""
+
     on_output: Annotated[
         Callable[[str], object] | None, PlainValidator(partial(_callback, "on_output", "a string"))
     ] = None
+    """A function that gets a step's output as it is printed, on another thread."""
+
     on_step: Annotated[
         Callable[[Any], object] | None, PlainValidator(partial(_callback, "on_step", "a StepRecord"))
     ] = None
-    record_dir: Annotated[str | os.PathLike[str] | None, PlainValidator(partial(_directory, "record_dir"))] = None
+    """A function that gets a StepRecord as each step of the model ends, such as sandbox_rlm.show."""
+
+    record_dir: Annotated[_Path | None, PlainValidator(partial(_directory, "record_dir"))] = None
+    """A directory that gets one entry for each call, which `sandbox-rlm show` lists and replays."""
+
     callbacks: Annotated[Sequence[Any], PlainValidator(lambda value: _list("callbacks", value))] = ()
+    """DSPy callbacks, as on DSPy's own interpreters."""
 
 
-OPTION_NAMES = frozenset(field.name for field in dataclasses.fields(Options))
+OPTION_FIELDS: Mapping[str, FieldInfo] = Options.__pydantic_fields__  # type: ignore[attr-defined]
+OPTION_NAMES = frozenset(OPTION_FIELDS)
 
 # A base class that has each option as an attribute, and nothing else of `Options`.
 if TYPE_CHECKING:
@@ -160,7 +201,7 @@ def check_options(values: Mapping[str, Any]) -> Options:
     if problem["type"] == "value_error":
         raise problem["ctx"]["error"]
     name = str(problem["loc"][0])
-    wanted = Options.__pydantic_fields__[name].description  # type: ignore[attr-defined]
+    wanted = str(OPTION_FIELDS[name].title)
     raise _mistake(name, wanted, values[name], TypeError if problem["type"].endswith("_type") else ValueError)
 
 
