@@ -146,6 +146,7 @@ def test_a_malformed_table_is_refused():
         ("polars", "Series", "", ["Decimal", 99, 200], text),
         ("polars", "DataFrame", 2, [series]),
         ("polars", "DataFrame", 1, [column]),
+        ("polars", "DataFrame", 1, [series, series]),
         ("polars", "DataFrame", 10**12, []),
         ("pyarrow", "Table", 10**12, [], [], None),
         ("pyarrow", "Table", 1, [["a", True]], [series], None),

@@ -53,7 +53,8 @@ def read(kind: str, form: Any) -> Any:
     except ImportError as error:
         raise Unsendable(None, f"the side that receives it lacks a library: {error}") from None
     except Exception as error:
-        raise Unsendable(None, f"its {kind} could not be read ({error!r:.300}).") from None
+        what = f"{kind} data" if kind in ("polars", "pyarrow") else kind
+        raise Unsendable(None, f"its {what} could not be read ({error!r:.300}).") from None
 
 
 class _Column:
@@ -315,12 +316,14 @@ def _read_polars(form: list[Any]) -> Any:
                 expected = pl.Series(dtype=_read_polars_type(described, for_arrow=True)).to_arrow().type
                 array = arrow.read(data)
                 array = array if array.type == expected else array.cast(expected)
-                return pl.Series(name, array).cast(_read_polars_type(described))
+                return pl.Series(array).cast(_read_polars_type(described)).alias(name)
             case ["DataFrame", int(rows), list(columns)] if all(type(each) is pl.Series for each in columns):
                 _check_rows(rows, columns)
                 if not columns:
                     return pl.DataFrame([pl.Series("none", [None] * rows)]).drop("none")
-                return pl.DataFrame({each.name: each for each in columns})  # a list would rename a column named ""
+                frame = pl.DataFrame({str(position): each for position, each in enumerate(columns)})
+                frame.columns = [each.name for each in columns]  # the constructor would rename a column named ""
+                return frame
     raise ValueError("a table is malformed")
 
 
