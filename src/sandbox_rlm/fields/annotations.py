@@ -42,7 +42,7 @@ def choices(annotation: Any) -> list[Any]:
 
 
 def choices_inside(outer: list[Any], key: Any) -> list[Any]:
-    """The choices for the item at a key or position of a value. Whatever is in a `str` is to become text too."""
+    """The types that the item at `key` may have, in a value of one of the types `outer`. In a `str`, all is text."""
     return [choice for annotation in outer for item in _item_types(annotation, key) for choice in choices(item)]
 
 

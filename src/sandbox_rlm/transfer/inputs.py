@@ -30,7 +30,7 @@ from .uploads import LARGEST_INLINE, inline_or_upload
 _MOST_INLINE = 8 * MiB  # for all inputs together
 _QUICK_PICKLE = 32 * MiB  # a value with a longer pickle is checked against the limits before it is fingerprinted
 _LONGEST_PICKLE = 8 * MAX_INPUTS  # it can be several times as long as the JSON
-_ATTEMPTS = 3
+_ATTEMPTS = 3  # at encoding a value that another thread is changing
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Offer:
 
     versions: dict[str, int] = field(default_factory=dict)
     body: bytes = NO_BODY
-    size: int = 0
+    size: int = 0  # of all of them, encoded, whether or not they were sent before
     unsent: dict[str, str] = field(default_factory=dict)  # each with the reason; the guest unbinds these
 
 
@@ -117,6 +117,7 @@ class Inputs:
         self._sent = {}
 
     def mention_resets(self, offer: Offer, done: Done) -> None:
+        """Tell the model, once in a turn for each input, that its change to the input will not last."""
         for name in done.altered_inputs or ():
             if name in offer.versions and name not in self._told_of_reset:
                 self._told_of_reset.add(name)
@@ -173,7 +174,7 @@ class Inputs:
 
 
 def are_trivial(variables: Mapping[str, Any]) -> bool:
-    """Whether any guest can take these, so that trying would only cost a round trip."""
+    """Whether these are so small and plain that every guest can take them, so a trial before the call is needless."""
 
     def refuse(value: object) -> NoReturn:
         raise Unsendable(value, "it may need a package or a file")
@@ -192,10 +193,10 @@ def _is_unchanged(value: Any, mark: object) -> bool:
 
 
 def _encode(name: str, value: Any) -> tuple[object, batches.Writer]:
-    """The mark comes first, so that a change by another thread meanwhile shows at the next step."""
+    """The mark is taken first, so if another thread changes the value meanwhile, the next step sends it again."""
 
     def attempt() -> tuple[object, batches.Writer]:
-        return _mark(value), batches.Writer(value, MAX_INPUTS, host.simplify, host.write_json)
+        return _mark(value), host.in_batches(value, name)
 
     try:
         for _ in range(_ATTEMPTS - 1):

@@ -104,7 +104,7 @@ def _size(form: dict[str, Any]) -> int:
 
 
 def read(form: dict[str, Any]) -> Any:
-    """The form may be forged. Arrow ends the process on some malformed arrays, so it never sees those."""
+    """The form may be forged. Some malformed arrays make Arrow abort the process, so those are refused first."""
     pa = libraries.load("pyarrow")
     length, children = form["length"], [read(child) for child in form["children"]]
     if not 0 <= length <= 8 * _size(form):

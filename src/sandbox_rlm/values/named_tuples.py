@@ -15,7 +15,7 @@ _classes: "weakref.WeakValueDictionary[tuple[str, ...], type[_Named]]" = weakref
 
 
 def is_one(value: object) -> bool:
-    """Our own records, such as a folder's entries, are left out: their readers know the fields."""
+    """Whether it crosses with its names. Our own, such as a folder's entries, do not: their readers know the fields."""
     if not isinstance(value, tuple) or type(fields := getattr(type(value), "_fields", None)) is not tuple:
         return False
     is_our_record = type(value).__module__.startswith(_OUR_PACKAGE) and not isinstance(value, _Named)

@@ -105,7 +105,7 @@ def as_itself(value: Any) -> Any:
 
 
 def as_list(array: Any) -> Any:
-    """An array or index, one step plainer."""
+    """The items of an array or index. They may need simplifying in turn."""
     if is_a(array, "numpy", "matrix"):  # each of its rows is a matrix again
         array = array.A
     if is_arrow_array(array):
@@ -212,7 +212,7 @@ def fields(value: Any, as_previewed: bool) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _layout(kind: Any, as_previewed: bool, serializer: object) -> _Layout:
-    """Worked out once, since an input may hold a great many of a class. A rebuilt class has a new serializer."""
+    """Cached, since an input may hold many instances. `serializer` is only a cache key: a rebuild changes it."""
     config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
     by_alias = as_previewed and config.get("serialize_by_alias", False)
     known = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", {})

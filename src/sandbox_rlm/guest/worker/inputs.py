@@ -44,7 +44,7 @@ class _Input:
         self.value = value
 
     def drop_if_changed(self) -> bool:
-        """Gives whether it is known to have changed. One that cannot be checked is dropped too."""
+        """Returns whether the value is known to have changed. A value that cannot be checked is dropped as well."""
         if self.value is _ABSENT or type(self.value) in _UNCHANGEABLE:
             return False
         value, self.value = self.value, _ABSENT
@@ -62,7 +62,7 @@ class Inputs:
         self._inbox, self._gauge, self._namespace = inbox, gauge, namespace
         self._inputs: dict[str, _Input] = {}
         self._our_threads = threading.active_count()
-        self._may_change_between_steps = False
+        self._may_change_between_steps = False  # a thread of the model's is still running
 
     def assign(self, step: Execute, body: bytes) -> None:
         """Raises `FileNotFoundError` if an original has been deleted, so that the host can send it again."""

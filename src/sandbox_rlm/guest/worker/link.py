@@ -1,4 +1,9 @@
-"""The worker's end of the way to the host. Any thread can ask the host something and wait for its own answer."""
+"""The worker's pipes to the host, through the relay. Any thread can ask the host something and wait for its answer.
+
+Theory of operation. Steps arrive on one pipe, which only the main thread reads. All else arrives on a second, whose
+reader thread hands each answer to the thread that asked, by its id, and each request to a third thread. So the host is
+served while a step runs. All threads write to one pipe, a whole line at a time.
+"""
 
 import itertools
 import os

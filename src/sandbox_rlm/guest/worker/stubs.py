@@ -1,4 +1,9 @@
-"""The names that the host lends to model code: its tools, and SUBMIT."""
+"""The functions that model code calls to reach the host: a stub for each tool, and SUBMIT.
+
+Theory of operation. A stub encodes its arguments, asks the host and waits. SUBMIT encodes the answer, records it, and
+raises `Submitted` to end the step. Code can keep either in a variable or a thread, so each remembers the turn that it
+was made for, and is refused in a later one.
+"""
 
 import builtins
 import threading
