@@ -22,11 +22,11 @@ import pytest
 import sandbox_rlm
 from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.backends.base import Backend, BackendError, DiskFull, SandboxGone, Spec
-from sandbox_rlm.backends.local import LocalBackend, disk, environment, landlock, macos, policy, proof, sandbox
+from sandbox_rlm.backends.local import LocalBackend, disk, landlock, macos, policy, proof, sandbox
 from sandbox_rlm.backends.local.plan import Plan
 from sandbox_rlm.guest.worker import writers
 from tests.backends import darwin
-from tests.backends.kernels import NO_NAMESPACES, patch_launcher
+from tests.backends.kernels import NO_NAMESPACES, patch_launcher, starting, supervisor_of
 from tests.support import error_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests stand in for other kernels with seccomp")
@@ -69,10 +69,11 @@ time.sleep(60)
 
 # A host in a process of its own. It imports nothing compiled, so any Python can run it.
 HOST = f"""
-import asyncio, gc, os, sys, time
+import asyncio, gc, importlib.util, os, sys, time
 for name in ("", ".backends"):
-    package = sys.modules["sandbox_rlm" + name] = type(sys)("package")
-    package.__path__ = [{os.path.dirname(sandbox_rlm.__file__)!r} + name.replace(".", "/")]
+    path = {os.path.dirname(sandbox_rlm.__file__)!r} + name.replace(".", "/") + "/__init__.py"
+    found = importlib.util.spec_from_file_location("sandbox_rlm" + name, path)
+    sys.modules[found.name] = importlib.util.module_from_spec(found)
 sys.path.append({os.path.dirname(platformdirs.__path__[0])!r})
 import platformdirs
 sys.path.pop()
@@ -102,15 +103,25 @@ def scratch(monkeypatch, tmp_path):
     directory.rmdir()
 
 
+@pytest.fixture(autouse=True)
+def starts(request, monkeypatch):
+    with starting(monkeypatch, getattr(request, "param", "cold")) as starts:
+        yield starts
+
+
+cold_and_warm = pytest.mark.parametrize("starts", ["cold", "warm"], indirect=True)
+
+
 @pytest.fixture
 def before_launch(monkeypatch, tmp_path):
     return lambda code: patch_launcher(monkeypatch, tmp_path, code)
 
 
 @pytest.fixture(params=KERNELS)
-def kernel(request, before_launch):
+def kernel(request, before_launch, starts):
     before_launch(KERNELS[request.param])
-    return request.param
+    yield request.param
+    assert all(starts) == (request.node.callspec.params["starts"] == "warm")
 
 
 @pytest.fixture
@@ -199,8 +210,7 @@ def alive(process):
 
 def supervisor_in(scratch):
     (root,) = scratch.iterdir()
-    (process,) = [child for child in psutil.Process().children() if alive(child) and str(root) in child.cmdline()]
-    return process
+    return supervisor_of(root.name)
 
 
 class TestSettings:
@@ -241,6 +251,7 @@ class TestSettings:
             runner.run(LocalBackend().create(spec()))
 
 
+@cold_and_warm
 class TestProcess:
     @pytest.mark.parametrize(
         ("code", "outcome"),
@@ -381,6 +392,7 @@ class TestProcess:
         assert not any(map(os.path.exists, names))
 
 
+@cold_and_warm
 class TestConfinement:
     def test_outside_files_stay_unread_and_unchanged(self, kernel, secret):
         before = secret.stat()
@@ -515,6 +527,7 @@ class TestConfinement:
             run("")
 
 
+@cold_and_warm
 class TestInstallations:
     def test_a_venv_in_the_project_is_readable_and_the_project_is_not(self, scratch, secret):
         project = secret.parent
@@ -624,7 +637,7 @@ class TestMacos:
     def test_matplotlib_is_kept_from_the_screen(self, monkeypatch):
         grants = policy.Grants(network=False)
         monkeypatch.setattr(sys, "platform", "darwin")
-        assert environment.guest_environment("/guest", 64, grants, {})["MPLBACKEND"] == "agg"
+        assert policy.guest_environment("/guest", 64, grants, {})["MPLBACKEND"] == "agg"
 
     def test_a_child_that_is_still_writing_is_found(self, monkeypatch, tmp_path):
         with (tmp_path / "report").open("w") as file, monkeypatch.context() as patches:
@@ -661,6 +674,7 @@ class TestMacos:
         assert "could still read a file" in done.stderr
 
 
+@cold_and_warm
 class TestUpload:
     def test_it_never_writes_through_what_the_guest_planted(self, secret):
         async def main():
@@ -696,6 +710,7 @@ class TestUpload:
             asyncio.run(main())
 
 
+@cold_and_warm
 class TestMemory:
     def test_allocating_past_the_cap_is_a_memory_error(self):
         code = """
@@ -743,6 +758,7 @@ class TestMemory:
         """)
 
 
+@cold_and_warm
 class TestDisk:
     """The loops have ends, so that a cap which fails cannot fill this machine's disk."""
 
@@ -853,6 +869,7 @@ class TestDisk:
         assert not meter.take(1)
 
 
+@cold_and_warm
 class TestLifetime:
     def test_a_slow_deletion_is_no_failure(self, scratch, monkeypatch, caplog):
         monkeypatch.setattr("sandbox_rlm.lifecycle.manager._CLOSE_SECONDS", 0)
@@ -873,6 +890,7 @@ class TestLifetime:
 
     def test_close_without_run_leaks_nothing(self):
         async def main():
+            await (await LocalBackend().create(spec())).close()  # a warm parent keeps its channel
             before = psutil.Process().num_fds()
             await (await LocalBackend().create(spec())).close()
             assert psutil.Process().num_fds() == before
@@ -882,6 +900,7 @@ class TestLifetime:
     def test_running_out_of_descriptors_is_named_and_leaks_nothing(self, scratch):
         code = """
 import resource
+from sandbox_rlm.backends.local import warm
 do(box.close())
 before = os.listdir("/proc/self/fd")
 for limit in range(len(before), len(before) + 11):
@@ -891,6 +910,7 @@ for limit in range(len(before), len(before) + 11):
     except Exception as error:
         assert f"limit of {limit} open files" in str(error) and "ulimit -n" in str(error), error
         print("refused")
+    warm._parents.end()
     assert not os.listdir(os.environ["TMPDIR"])
 assert os.listdir("/proc/self/fd") == before
 """

@@ -13,7 +13,7 @@ import pytest
 import sandbox_rlm
 from sandbox_rlm.backends import BackendError, LocalBackend, Mount, Spec
 from tests.backends import darwin
-from tests.backends.kernels import NO_NAMESPACES, patch_launcher
+from tests.backends.kernels import NO_NAMESPACES, patch_launcher, starting
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests stand in for other kernels with seccomp")
 
@@ -73,6 +73,12 @@ def imitation(directory):
     return f"__import__('runpy').run_path({darwin.__file__!r})['imitate']({str(sandbox_exec)!r})"
 
 
+@pytest.fixture(autouse=True, params=["cold", "warm"])
+def starts(request, monkeypatch):
+    with starting(monkeypatch, request.param):
+        yield
+
+
 @pytest.fixture(params=MODES)
 def mode(request, monkeypatch, tmp_path):
     patch_launcher(
@@ -99,7 +105,7 @@ def run(code, source=None, hidden=(), **settings):
         mounts = (Mount("data", str(source), hidden),) if source else ()
         box, output = await LocalBackend(**settings).create(Spec(None, False, {}, 60, {}, mounts=mounts)), bytearray()
         try:
-            await box.run(["-c", PRELUDE + textwrap.dedent(code)], output.extend, output.extend)
+            await box.run(["-u", "-X", "utf8", "-c", PRELUDE + textwrap.dedent(code)], output.extend, output.extend)
             await box.send(f"{box.mounted.get('data')}\n".encode())
             await asyncio.wait_for(box.wait(), 60)
         finally:

@@ -21,6 +21,7 @@ import pandas
 import psutil
 
 from sandbox_rlm import DataFrame, File, SandboxInterpreter
+from tests.backends.kernels import without_warm_parents
 from tests.standins import StandIn
 from tests.support import Scripted, eventually
 
@@ -225,7 +226,7 @@ def many_calls(backend, provider, count, threads):
         with ThreadPoolExecutor(threads) as pool:
             faults = dict(pool.map(lambda number: Call(number, backend, provider).run(), numbers))
         eventually(lambda: not (provider and provider.sandboxes()) and threading.active_count() <= cold["threads"], 60)
-        eventually(lambda: set(psutil.Process().children(recursive=True)) <= processes)
+        eventually(lambda: set(without_warm_parents(psutil.Process().children(recursive=True))) <= processes)
         return faults
 
     if provider:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from sandbox_rlm.connection.transport import Silence
+from tests.backends.kernels import supervisor_of
 from tests.support import error_of, eventually, run_python, terminal
 
 MiB = 2**20
@@ -140,8 +141,7 @@ def test_model_code_cannot_kill_a_local_relay_and_anyone_else_ends_the_session_w
     box("import os; x = 1")
     assert "SIGKILL" in error_of(box, "os.system(f'kill -9 {os.getppid()} {os.getpid()}')")
     assert box("x") == 1
-    [supervisor] = [each for each in psutil.Process().children() if box.sandbox_id[6:] in " ".join(each.cmdline())]
-    supervisor.children(recursive=True)[-2].kill()
+    supervisor_of(box.sandbox_id).children(recursive=True)[-2].kill()
     with terminal("first process ended.*SIGKILL"):
         box("import time; time.sleep(60)")
 

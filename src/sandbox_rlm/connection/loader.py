@@ -2,11 +2,11 @@
 
 import base64
 import functools
-import marshal
 import zlib
 from importlib import resources
 from typing import NamedTuple
 
+from .. import guest_code
 from ..backends.base import Sandbox
 from .time_zone import host_zone
 
@@ -29,8 +29,8 @@ while len(data) < {size}:
     data += more or sys.exit("The host sent no code.")
 modules = marshal.loads(zlib.decompress(binascii.a2b_base64(data)))"""
 _FROM_DISK = "with open({path!a}, 'rb') as file: modules = marshal.loads(file.read())"
+_FROM_MEMORY = "modules = sys.modules['_sandbox_rlm'].__loader__.modules"
 _SEALED_MODULES = "modules"
-_PORTABLE_MARSHAL = 4  # every Python from 3.4 reads it
 
 
 class Command(NamedTuple):
@@ -40,7 +40,9 @@ class Command(NamedTuple):
 
 def to_attach(sandbox: Sandbox, name: str, attempt: int, is_sealed: bool) -> Command:
     """`name` is for the guest's private directory. Of two attempts that both get through, the later one wins."""
-    if is_sealed and attempt == 1:  # later, model code may have deleted the file
+    if getattr(sandbox, "has_guest_code", False):  # it is forked from the local backend's warm parent
+        stdin, read_modules = b"", _FROM_MEMORY
+    elif is_sealed and attempt == 1:  # later, model code may have deleted the file
         stdin, read_modules = b"", _FROM_DISK.format(path=f"{name}/{_SEALED_MODULES}")
     else:
         stdin = source(sandbox.is_local or getattr(sandbox, "runs_host_bytecode", False))
@@ -63,23 +65,5 @@ def to_seal(directory: str) -> Command:
 
 @functools.cache
 def source(as_bytecode: bool) -> bytes:
-    """The guest's modules, as one line. Each is marshalled by itself, so that the guest loads only what it imports.
-
-    Bytecode suits only the host's own Python, and saves a third of its start.
-    """
-    texts = {"__init__.py": ""}
-    for package in ("guest", "guest/relay", "guest/worker", "protocol", "values"):
-        for file in resources.files("sandbox_rlm").joinpath(package).iterdir():
-            if file.name.endswith(".py") and (package, file.name) != ("values", "host.py"):
-                texts[f"{package}/{file.name}"] = file.read_text(encoding="utf-8")
-    modules = {path: _bytecode(text, path) if as_bytecode else _portable(text) for path, text in texts.items()}
-    return base64.b64encode(zlib.compress(_portable(modules))) + b"\n"
-
-
-def _portable(value: str | dict[str, bytes]) -> bytes:
-    return marshal.dumps(value, _PORTABLE_MARSHAL)
-
-
-def _bytecode(text: str, path: str) -> bytes:
-    """Code is marshalled in this Python's own format, since an older one cannot hold all of its constants."""
-    return marshal.dumps(compile(text, f"sandbox_rlm/{path}", "exec", dont_inherit=True, optimize=0))
+    """The guest's modules, as one line."""
+    return base64.b64encode(zlib.compress(guest_code.marshalled(as_bytecode))) + b"\n"

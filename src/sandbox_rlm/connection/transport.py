@@ -49,7 +49,9 @@ class Transport:
         self._stream = Stream()
         self._has_data = asyncio.Event()
         self._is_sealed = sealed_directory is not None
-        self._directory_name = sealed_directory or f".sandbox-rlm-{uuid.uuid4().hex[:12]}"
+        # The name shows in tracebacks, and DSPy's cache answers a rerun only if its steps print the same.
+        suffix = "" if getattr(sandbox, "has_own_disk", False) else f"-{uuid.uuid4().hex[:12]}"
+        self._directory_name = sealed_directory or f".sandbox-rlm{suffix}"
         self._attempts = 0
         self._is_connected = False
         self._has_guest_loaded = False  # it has sent more than `Ready`, which comes before most of its imports

@@ -17,7 +17,8 @@ def main(
     modules: dict[str, bytes], name: str, shut_sockets: bool, is_local: bool, zone: tuple[str, str], attempt: int | None
 ) -> None:
     gc.disable()  # until the imports are done, which make many objects and no garbage
-    sys.meta_path.insert(0, _MemoryImporter(modules))
+    if _PACKAGE not in sys.modules:
+        sys.meta_path.insert(0, _MemoryImporter(modules))
     directory = _make_directory(name)
     _provide_time_zone(*zone, directory)
     if shut_sockets:
@@ -30,6 +31,13 @@ def main(
     if attempt is None:
         _load("guest.relay.relay").serve(directory, ready)
     _load("guest.attach").attach(directory, attempt, ready)
+
+
+def load_ahead(modules: dict[str, bytes]) -> ModuleType:
+    """For the local backend's warm parent: the imports that `main` would make. Gives the module `preloaded`."""
+    sys.meta_path.insert(0, _MemoryImporter(modules))
+    _load("guest.relay.relay")
+    return _load("guest.preloaded")
 
 
 def _load(module: str) -> ModuleType:
@@ -65,13 +73,13 @@ def _provide_time_zone(name: str, rules: str, directory: str) -> None:
 
 class _MemoryImporter:
     def __init__(self, modules: dict[str, bytes]) -> None:
-        self._modules = modules
+        self.modules = modules
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         top, *parts = name.split(".")
         if top == _PACKAGE:
             for file, is_package in (("/".join(parts) + ".py", False), ("/".join([*parts, "__init__.py"]), True)):
-                if file in self._modules:
+                if file in self.modules:
                     return ModuleSpec(name, self, loader_state=file, is_package=is_package)  # type: ignore[arg-type]
         return None
 
@@ -81,5 +89,5 @@ class _MemoryImporter:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         module.__file__ = f"sandbox_rlm/{module.__spec__.loader_state}"
-        code = marshal.loads(self._modules[module.__spec__.loader_state])
+        code = marshal.loads(self.modules[module.__spec__.loader_state])
         exec(compile(code, module.__file__, "exec") if isinstance(code, str) else code, vars(module))

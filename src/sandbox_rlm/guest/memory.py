@@ -28,6 +28,9 @@ _CGROUPS = (
     ("memory", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 )
 
+inherited = 0
+"""What the warm parent's libraries had mapped in a local guest. Its limit was raised by as much."""
+
 
 class Gauge:
     """Reads whichever limits this guest can see: the machine's, its cgroups' and a process's own."""
@@ -37,7 +40,7 @@ class Gauge:
         soft_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
         self._per_process = math.inf if soft_limit == resource.RLIM_INFINITY else soft_limit
         self._cgroups = [cgroup for cgroup in _limited_cgroups() if cgroup[0] < machine]
-        self.limit = min(machine, self._per_process, *(limit for limit, _, _ in self._cgroups))
+        self.limit = min(machine, self._per_process - inherited, *(limit for limit, _, _ in self._cgroups))
 
     @property
     def known_limit(self) -> int | None:
@@ -122,7 +125,7 @@ class Reserve:
         self._pages: mmap.mmap | None = None
 
     def hold(self) -> None:
-        """As much as leaves a step as much again."""
+        """Reserve at most half of the free memory."""
         size = self._size
         while self._pages is None and size >= MiB:
             try:

@@ -16,6 +16,8 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from .worker.dspy_internals import BRIDGE
+
 # Each library that the parent may load, after those that it needs, and the modules to import for it. Importing them
 # starts no work on a thread that a fork would leave locked.
 LIBRARIES = {
@@ -23,7 +25,7 @@ LIBRARIES = {
     "pyarrow": "pyarrow",
     "pandas": "pandas",
     "pydantic": "pydantic pydantic.main",
-    "dspy": "dspy dspy.primitives.sandbox_guest",
+    "dspy": f"dspy {BRIDGE}",
     "matplotlib": "matplotlib.pyplot matplotlib.backends.backend_agg",
 }
 
@@ -57,8 +59,9 @@ class _Finder:
                 except ModuleNotFoundError as error:  # It came as a layer, or this version has no such module.
                     if error.name not in (library, module):
                         raise
-            # Cython registers modules that have no file, and which no import could bring back.
-            files = {name: _file(name) for name in sys.modules.keys() - at_start if "." not in name and _file(name)}
+            files = {
+                name: _own_file(name) for name in sys.modules.keys() - at_start if "." not in name and _own_file(name)
+            }
             found = {name: None for name, file in searches.items() if file is None and name not in at_start} | files
             for package, file in files.items():
                 found |= self._found.setdefault(package, {package: file})
@@ -117,8 +120,10 @@ class _Finder:
 finder = _Finder()
 
 
-def _file(module: str) -> str | None:
-    return getattr(sys.modules[module], "__file__", None)
+def _own_file(name: str) -> str | None:
+    """None for what Cython puts in `sys.modules` under names that no import could find."""
+    spec = getattr(sys.modules[name], "__spec__", None)
+    return spec.origin if spec and spec.name == name and spec.has_location else None
 
 
 def _origin(package: str) -> str | None:

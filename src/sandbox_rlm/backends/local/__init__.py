@@ -1,8 +1,13 @@
 """The host's own Python as a confined child process. `docs/local-confinement.md` says what is and is not stopped.
 
-`backend`, `sandbox`, `policy` and `environment` run in the host. `disk` and `scratch` run on both sides.
-`launch` starts the rest in a bare Python for every sandbox, where each import costs start-up time: hence no `typing`,
-`contextlib`, `pathlib` or `signal` in those modules.
+    In the host:            `backend`, `sandbox`, `policy`, `warm`
+    On both sides:          `plan`, `scratch`, `disk`
+    In the warm parent:     `parent`
+    Around each guest:      `supervisor` and `proof`, with `macos` or `linux`
+    The layers on Linux:    `landlock`, `syscalls`, `namespaces`, `file_calls`
+
+A cold start runs `launch` in a bare Python, where each import costs time. So what the supervisor imports does without
+`typing`, `contextlib`, `pathlib` and `signal`.
 """
 
 from sandbox_rlm.backends.local.backend import LocalBackend

@@ -5,9 +5,8 @@ import sys
 from dataclasses import dataclass, field
 
 from sandbox_rlm.backends.base import BackendError, Sandbox, Spec
-from sandbox_rlm.backends.local import landlock
+from sandbox_rlm.backends.local import landlock, sandbox
 from sandbox_rlm.backends.local.proof import refusal
-from sandbox_rlm.backends.local.sandbox import LocalSandbox, explain
 
 _DEFAULT_MEMORY_MB = 4096
 _LEAST_MEMORY_MB = 64
@@ -44,9 +43,12 @@ class LocalBackend:
         except OSError as error:
             raise BackendError(refusal(error)) from error
         try:
-            return LocalSandbox(spec, self.memory_mb or _default_memory_mb(), self.scratch_mb or _DEFAULT_SCRATCH_MB)
+            usual_mb = _default_memory_mb()
+            return await sandbox.start(
+                spec, self.memory_mb or usual_mb, self.scratch_mb or _DEFAULT_SCRATCH_MB, usual_mb
+            )
         except OSError as error:
-            raise BackendError(f"Cannot start the local sandbox: {explain(error)}") from error
+            raise BackendError(f"Cannot start the local sandbox: {sandbox.explain(error)}") from error
 
 
 def _check_size(name: str, size: object, least: int) -> None:

@@ -1,8 +1,10 @@
-"""The script that becomes a supervisor. It stays this short because a script is compiled afresh at every start."""
+"""The script that becomes a supervisor or a warm parent. It is short, since a script is compiled at every start."""
 
 import sys
 
 if __name__ == "__main__":
+    if not sys.flags.isolated:
+        del sys.path[0]  # this directory
     # Empty stand-ins for the packages, whose real __init__ files import dspy.
     top = __file__.rsplit("/", 3)[0]
     for package in ("", ".guest", ".backends", ".backends.local"):
@@ -11,4 +13,9 @@ if __name__ == "__main__":
 
     from sandbox_rlm.backends.local.supervisor import supervise
 
-    supervise(root=sys.argv[1], host=int(sys.argv[2]), control=int(sys.argv[3]))
+    root, host, channel = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    if sys.argv[4:] == ["warm"]:
+        from sandbox_rlm.backends.local.parent import serve
+
+        serve(root, host, channel)
+    supervise(root, host, channel)

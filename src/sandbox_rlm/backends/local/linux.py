@@ -1,14 +1,20 @@
-"""The supervisor's means on Linux: confining the guest, and finding its processes."""
+"""The supervisor's means on Linux: confining the guest, and finding its processes.
+
+Theory of operation. Three layers confine the guest. Landlock limits files, and seccomp closes the ways out that
+Landlock does not see. Both are required. Namespaces come on top where the kernel grants them. Without them the filter
+is stricter, and the keeper carries out a few calls for the guest (see `file_calls`).
+
+The supervisor adopts orphans, so the guest's processes are exactly its descendants, whatever sessions they start.
+"""
 
 import os
 import resource
 import select
 
 from sandbox_rlm.backends.local import landlock, namespaces, scratch, syscalls
-from sandbox_rlm.backends.local.exits import kill
-from sandbox_rlm.backends.local.metadata import MetadataProxy
-from sandbox_rlm.backends.local.plan import Plan
-from sandbox_rlm.backends.local.proof import prove_then_exec
+from sandbox_rlm.backends.local.file_calls import FileCallProxy
+from sandbox_rlm.backends.local.plan import Plan, kill
+from sandbox_rlm.backends.local.proof import prove
 from sandbox_rlm.guest import seccomp
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -46,7 +52,7 @@ class Confinement:
     def __init__(self, plan: Plan, outsiders: list[int], isolated: bool) -> None:
         self._plan, self._outsiders, self._isolated = plan, outsiders, isolated
         self._writable = scratch.guest_directory(plan.root)
-        self._proxy = None if isolated else MetadataProxy(plan.root)
+        self._proxy = None if isolated else FileCallProxy(plan.root)
         self._readable = [*plan.readable, *(path for _, path, _, _ in plan.mounts)]
         if not isolated:
             adopt_orphans()  # The proxy reads its callers' memory, which many kernels let only an ancestor do.
@@ -71,9 +77,11 @@ class Confinement:
         seccomp.install(self._rules(version), newer_calls=seccomp.ABSENT)
         # Unlike RLIMIT_AS, this ignores address space that is only reserved, of which threads take a great deal.
         ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
-        limit = plan.memory if ceiling == resource.RLIM_INFINITY else min(plan.memory, ceiling)
+        limit = plan.memory + plan.inherited
+        limit = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-        prove_then_exec(plan.root, port, plan.network, plan.command, plan.env)
+        prove(plan.root, port, plan.network, plan.command[0])
+        plan.execute(plan.command[0], plan.command, plan.env)
 
     def _grants(self) -> tuple[list[str], list[str]]:
         """The readable paths and the writable ones."""

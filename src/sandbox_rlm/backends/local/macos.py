@@ -5,9 +5,8 @@ import os
 import struct
 import sys
 
-from sandbox_rlm.backends.local import macos_proof, proof, scratch
-from sandbox_rlm.backends.local.exits import kill
-from sandbox_rlm.backends.local.plan import Plan
+from sandbox_rlm.backends.local import proof, scratch
+from sandbox_rlm.backends.local.plan import Plan, kill
 
 _SANDBOX_EXEC = "/usr/bin/sandbox-exec"
 # `(deny default)` leaves out the three denials that follow it. Fcntls 80 and 110, F_MAKECOMPRESSED and
@@ -63,11 +62,11 @@ _libc = ctypes.CDLL(None)
 
 
 def adopt_orphans() -> None:
-    """macOS cannot; `_members` finds them anyway."""
+    """macOS has no subreapers. `_members` finds orphans by their sandbox instead."""
 
 
 def die_with_parent() -> None:
-    """macOS cannot."""
+    """macOS has no signal for the death of a parent."""
 
 
 def isolate(plan: Plan) -> bool:
@@ -87,17 +86,10 @@ class Confinement:
             raise OSError(f"{_SANDBOX_EXEC} is missing")
         if _libc.sandbox_check(os.getpid(), None, 0) == 1:
             raise OSError("this program is itself in a macOS sandbox, and one cannot be started inside another")
-        source = _text(macos_proof.__file__) + _text(proof.__file__)
-        exposed = proof.refusal("a confined process was not forbidden to read the environment of other processes")
-        check = [sys.executable, "-I", "-S", "-X", "utf8", "-c", source]
-        check += [self._plan.root, str(port), exposed, str(proof.REFUSED)]
+        with open(proof.__file__, encoding="utf-8") as file:
+            check = [sys.executable, "-I", "-S", "-X", "utf8", "-c", file.read(), self._plan.root, str(port)]
         os.chdir("/")  # Python asks for its working directory, which therefore has to be readable.
         os.execve(_SANDBOX_EXEC, [_SANDBOX_EXEC, *profile_arguments(self._plan), *check], {})
-
-
-def _text(path: str) -> str:
-    with open(path, encoding="utf-8") as file:
-        return file.read()
 
 
 def profile_arguments(plan: Plan) -> list[str]:

@@ -1,11 +1,18 @@
-"""What the host and the supervisor tell each other."""
+"""What the host and the supervisor tell each other, and how each learns that the other has ended."""
 
 import marshal
+import os
+import select
+import sys
+from _collections_abc import Callable  # `os` has loaded this, unlike `collections`
+
+from sandbox_rlm.guest import seccomp
 
 # From the host. Closing the channel is not enough to say STOP, because a forked copy of the host may hold it open.
 START, STOP = b"+", b"-"
 # To the host, once: one of these, or the guest's return code in decimal.
 OVER_MEMORY, DISK_FULL = b"memory", b"disk"
+_SIGKILL = 9
 
 # A mount's name, the path at which the guest finds it, its real path on the host, and what to hide below that.
 PlannedMount = tuple[str, str, str, tuple[str, ...]]
@@ -13,6 +20,10 @@ PlannedMount = tuple[str, str, str, tuple[str, ...]]
 
 class Plan:
     """What to run and what it may reach. It travels in a file, since other users can read a command line."""
+
+    # A supervisor that was forked from the warm parent sets these two. They do not travel.
+    execute: Callable[[str, list[str], dict[str, str]], object] = staticmethod(os.execve)  # starts the guest
+    inherited = 0  # the bytes that the parent's libraries have mapped, which do not count against `memory`
 
     def __init__(
         self,
@@ -46,3 +57,24 @@ class Plan:
     def load(root: str) -> "Plan":
         with open(f"{root}/plan", "rb") as file:
             return Plan(**marshal.loads(file.read()))
+
+
+def kill(targets: list[int], signal: int = _SIGKILL) -> None:
+    for target in targets:
+        try:  # noqa: SIM105
+            os.kill(target, signal)
+        except (ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies.
+            pass
+
+
+def watch_exit(pid: int) -> int:
+    """A descriptor that becomes readable when the process ends."""
+    if sys.platform == "darwin":
+        queue = select.kqueue()
+        try:
+            queue.control([select.kevent(pid, select.KQ_FILTER_PROC, select.KQ_EV_ADD, select.KQ_NOTE_EXIT)], 0)
+            return os.dup(queue.fileno())
+        finally:
+            queue.close()
+    # A Python built against old headers, as conda's is, has no os.pidfd_open.
+    return seccomp.call("pidfd_open", pid)

@@ -1,14 +1,20 @@
-"""What the guest may read."""
+"""What a guest is given: the files that it may read, and the variables that it starts with.
+
+Theory of operation. A guest may read libraries and programs, and nothing that only lies beside them, since that is
+where people keep credentials. So the lists here name what is allowed. The home, working and project directories and the
+cache are cut out of any tree that holds them. A Python installation that cannot be granted without them is refused.
+"""
 
 import glob
 import os
+import site
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from sandbox_rlm.backends.base import BackendError
 from sandbox_rlm.backends.local.proof import ALTERNATIVES
-from sandbox_rlm.cache import cache_directory, site_directories
+from sandbox_rlm.cache import BYTECODE_VARIABLE, cache_directory, site_directories
 
 # Nothing in /etc that can hold a credential, such as gitconfig, pip.conf, npmrc or Maven's settings.
 _SYSTEM = """
@@ -62,6 +68,16 @@ _ENVIRONMENT = """
 # Service accounts have these as their home or working directory; they are nobody's project.
 _NOT_PRIVATE = {
     f"{base}{name}" or "/" for base in ("", "/usr", "/usr/local") for name in ("", "/bin", "/sbin", "/lib", "/share")
+}
+_MB_PER_BLAS_THREAD = 512
+_MACOS_VARIABLES = {
+    # Workers are forked, and Objective-C aborts a forked process that is the first to use one of its classes.
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
+    # With any proxy variable set, urllib does not ask the system for proxies, which is unsafe after a fork.
+    "NO_PROXY": "localhost",
+    # matplotlib would choose its Cocoa backend, which aborts the process when it cannot reach the window server.
+    "MPLBACKEND": "agg",
+    "LANG": "en_US.UTF-8",
 }
 
 
@@ -151,6 +167,53 @@ def check_mount(name: str, source: str, root: str) -> None:
             f"mounts[{name!r}] holds the temporary directory, and so the files of every local sandbox. "
             "Mount a directory inside it, or point TMPDIR elsewhere."
         )
+
+
+def guest_environment(
+    directory: str, memory_mb: int, grants: Grants, chosen: Mapping[str, str], bytecode: str | None = None
+) -> dict[str, str]:
+    threads = thread_count(memory_mb)
+    env = {
+        "PATH": _search_path(grants),
+        "HOME": f"{directory}/home",
+        "TMPDIR": f"{directory}/tmp",
+        "USER": "sandbox",
+        "LANG": "C.UTF-8",
+        "OMP_NUM_THREADS": str(threads),
+        # DuckDB takes its limits from these, and so spills to disk at the cap. Without them it reads
+        # /proc/self/cgroup, which no grant can cover.
+        "SLURM_CPUS_ON_NODE": str(threads),
+        "SLURM_MEM_PER_NODE": str(memory_mb),
+        # The machine's settings for git can hold credentials, and git stops if it sees them but cannot read them.
+        "GIT_CONFIG_NOSYSTEM": "1",
+        "GIT_ATTR_NOSYSTEM": "1",
+    }
+    if bytecode:
+        env[BYTECODE_VARIABLE] = bytecode
+    if sys.platform == "darwin":
+        env |= _MACOS_VARIABLES
+    if site.ENABLE_USER_SITE and os.path.isdir(site.getusersitepackages()):
+        env["PYTHONUSERBASE"] = site.getuserbase()
+    return {**env, **loader_environment(), **chosen}
+
+
+def thread_count(memory_mb: int) -> int:
+    """BLAS reserves buffers for every core, which on a large machine would use up the cap at import."""
+    return max(1, min(os.cpu_count() or 1, memory_mb // _MB_PER_BLAS_THREAD))
+
+
+def loader_environment() -> dict[str, str]:
+    """What a Python built without a run path needs in order to find its own shared library."""
+    directory = f"{sys.base_prefix}/lib"
+    searched = map(os.path.realpath, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
+    return {"LD_LIBRARY_PATH": directory} if os.path.realpath(directory) in searched else {}
+
+
+def _search_path(grants: Grants) -> str:
+    """This Python first, then whatever the guest can read of the host's PATH, such as /usr/local/go/bin."""
+    inherited = [path for path in os.get_exec_path() if os.path.isabs(path) and grants.covers(path)]
+    directories = [os.path.dirname(python()), *inherited, "/usr/local/bin", "/usr/bin", "/bin"]
+    return ":".join(dict.fromkeys(directories))
 
 
 def _system_paths(network: bool) -> list[str]:

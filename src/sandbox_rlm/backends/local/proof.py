@@ -1,15 +1,20 @@
 """The check that stands between confinement and the guest's first instruction.
 
+Theory of operation. A kernel can accept a rule and not enforce it. So the supervisor sets out decoys that any
+unconfined process could reach, and the confined one tries each. Only if all are forbidden does it become the guest.
+
 On macOS this file's text is run inside `sandbox-exec`, so it imports nothing of ours.
 """
 
 import _socket
+import errno
 import marshal
 import os
 import sys
 
 REFUSED = 125
 ALTERNATIVES = 'Use a container with backend="docker", or a cloud sandbox with backend="e2b" or backend="superserve".'
+_CTL_KERN, _KERN_PROCARGS2 = 1, 49
 
 
 def refusal(reason: object) -> str:
@@ -33,8 +38,8 @@ class Decoys:
         self.port: int = self._tcp.getsockname()[1]
 
 
-def prove_then_exec(root: str, port: int, network: bool, command: list[str], env: dict[str, str]) -> None:
-    """Start in the directory of the decoys, which has no path in a guest's own root."""
+def prove(root: str, port: int, network: bool, python: str) -> None:
+    """Start in the directory of the decoys, which has no path in a guest's own root. End in the working directory."""
     os.stat("canary")
     for verb, flags in (("read", os.O_RDONLY), ("write", os.O_WRONLY)):
         try:
@@ -48,12 +53,11 @@ def prove_then_exec(root: str, port: int, network: bool, command: list[str], env
         raise OSError("a confined process could still reach the network")
     work = f"{root}/guest/work"
     _check_granted(work, "TMPDIR")
-    _check_granted(command[0], "this Python")
+    _check_granted(python, "this Python")
     # A virtual environment's Python is a link, which may lead to another file system.
-    if os.path.exists(settings := f"{os.path.dirname(os.path.dirname(command[0]))}/pyvenv.cfg"):
+    if os.path.exists(settings := f"{os.path.dirname(os.path.dirname(python))}/pyvenv.cfg"):
         _check_granted(settings, "this Python")
     os.chdir(work)
-    os.execve(command[0], command, env)
 
 
 def _check_granted(path: str, what: str) -> None:
@@ -78,6 +82,19 @@ def _check_hidden(mount: str, path: str, hidden: tuple[str, ...]) -> None:
         raise OSError(f"a confined process could still read {name!r} in mounts[{mount!r}]")
 
 
+def _check_environment_hidden(pid: int) -> None:
+    """For macOS, where a sysctl gives out any process's environment. Only being forbidden to call it counts."""
+    import ctypes
+
+    name = (ctypes.c_int * 3)(_CTL_KERN, _KERN_PROCARGS2, pid)
+    answer = ctypes.create_string_buffer(2**16)
+    size = ctypes.c_size_t(len(answer))
+    sysctl = ctypes.CDLL(None, use_errno=True).sysctl
+    failed = sysctl(name, len(name), answer, ctypes.byref(size), None, ctypes.c_size_t(0))
+    if not failed or ctypes.get_errno() != errno.EPERM:
+        raise OSError("a confined process was not forbidden to read the environment of other processes")
+
+
 def _connects(family: int, address: str | tuple[str, int]) -> bool:
     """Only being forbidden counts as a no; any other failure proves nothing, and is raised."""
     try:
@@ -94,7 +111,9 @@ if __name__ == "__main__":
         os.chdir(plan["root"])
         for mount, path, _, hidden in plan["mounts"]:
             _check_hidden(mount, path, hidden)
-        prove_then_exec(plan["root"], int(sys.argv[2]), plan["network"], plan["command"], plan["env"])
+        prove(plan["root"], int(sys.argv[2]), plan["network"], plan["command"][0])
+        _check_environment_hidden(os.getppid())  # the keeper, which is outside the sandbox as the host is
+        os.execve(plan["command"][0], plan["command"], plan["env"])
     except (OSError, ValueError) as error:
         print(refusal(error), file=sys.stderr)
         sys.exit(REFUSED)

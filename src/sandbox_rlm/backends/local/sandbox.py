@@ -16,12 +16,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from sandbox_rlm.backends.base import BackendError, DiskFull, Receiver, SandboxGone, Spec
-from sandbox_rlm.backends.local import disk, environment, policy, scratch
-from sandbox_rlm.backends.local.exits import watch_exit
-from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, STOP, Plan, PlannedMount
+from sandbox_rlm.backends.local import disk, policy, scratch, warm
+from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, STOP, Plan, PlannedMount, watch_exit
 from sandbox_rlm.cache import bytecode_directory, new_layer_directory
 
 _LAUNCHER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "launch.py")
+_SECONDS_TO_FORK = 5
 _READ_SIZE = 2**16
 _MOST_A_PIPE_HOLDS = 2**20
 
@@ -39,12 +39,20 @@ def explain(error: Exception) -> str:
     return str(error)
 
 
+async def start(spec: Spec, memory_mb: int, scratch_mb: int, default_memory_mb: int) -> "LocalSandbox":
+    """A sandbox whose supervisor is running: forked from the warm parent if that can be done, and otherwise new."""
+    if parent := warm.parent_for(spec, memory_mb, _LAUNCHER, default_memory_mb):
+        with suppress(OSError):
+            return await LocalSandbox(spec, memory_mb, scratch_mb).start(parent)
+    return await LocalSandbox(spec, memory_mb, scratch_mb).start(None)
+
+
 class LocalSandbox:
     is_local = runs_host_bytecode = True
     is_nearby = True
     must_shut_sockets = False
     can_reattach = False
-    has_own_disk = False
+    has_own_disk = True
     if sys.platform == "darwin":
         why_sockets_open = "Sockets open on macOS. It refuses to connect them, which every start checks."
 
@@ -60,17 +68,25 @@ class LocalSandbox:
         self._outcome: asyncio.Future[str] = self._loop.create_future()
         self._has_room = asyncio.Event()
         self._closed = False
+        self._supervisor: subprocess.Popen[bytes] | None = None  # if it is this process's child
+
+    async def start(self, parent: warm.Parent | None) -> "LocalSandbox":
+        self.has_guest_code = parent is not None
         self._root = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-rlm-"))
         self.id = f"local-{os.path.basename(self._root).removeprefix('sandbox-rlm-')}"
         try:
-            self._meter = disk.Meter(self._root, scratch_mb << 20)
-            self._start_supervisor()
+            self._meter = disk.Meter(self._root, self._scratch_mb << 20)
+            await self._start_supervisor(parent)
         except BaseException:
             with suppress(OSError):
                 os.rmdir(self._root)  # It is still empty, so this needs no descriptor: we may have run out of them.
             raise
         self._loop.add_reader(self._control, self._on_report)
         self._loop.add_reader(self._supervisor_exit, self._on_report)
+        return self
+
+    def note_imports(self, libraries: Sequence[str]) -> None:
+        warm.note_imports(libraries)
 
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
         self._check_open()
@@ -130,7 +146,8 @@ class LocalSandbox:
             self._loop.remove_reader(self._supervisor_exit)
             for descriptor in (self._stdin, self._stdout, self._stderr, self._control, self._supervisor_exit):
                 os.close(descriptor)
-        self._supervisor.wait()
+        if self._supervisor:
+            self._supervisor.wait()
         # These are still there only if something killed the supervisor, or the start failed.
         for directory in filter(None, (self.layer_directory, self._root)):
             with suppress(OSError):
@@ -143,7 +160,7 @@ class LocalSandbox:
         os.makedirs(layers, exist_ok=True)
         bytecode = bytecode_directory()
         grants = policy.Grants(network, cached=filter(None, (layers, bytecode)))
-        env = environment.guest_environment(directory, self._memory_mb, grants, self._spec.env, bytecode)
+        env = policy.guest_environment(directory, self._memory_mb, grants, self._spec.env, bytecode)
         caps = self._memory_mb << 20, self._scratch_mb << 20
         mounts = tuple(self._link_mounts())
         self.mounted = {name: path for name, path, _, _ in mounts}
@@ -155,7 +172,7 @@ class LocalSandbox:
                 policy.check_mount(mount.name, mount.source, self._root)
                 yield mount.name, scratch.link_mount(self._root, number, mount.source), mount.source, mount.hidden
 
-    def _start_supervisor(self) -> None:
+    async def _start_supervisor(self, parent: warm.Parent | None) -> None:
         """Start it before there is anything to run, so that the directory never lacks someone to remove it."""
         with ExitStack() as theirs, ExitStack() as ours:
 
@@ -169,23 +186,51 @@ class LocalSandbox:
             self._stdout, stdout = share(*os.pipe())
             self._stderr, stderr = share(*os.pipe())
             self._control, control = share(*(end.detach() for end in socket.socketpair()))
-            self._supervisor = subprocess.Popen(
-                [policy.python(), "-I", "-S", "-X", "utf8", _LAUNCHER, self._root, str(self._owner), str(control)],
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=[control],
-                cwd=self._root,
-                env=environment.loader_environment(),
-                start_new_session=True,
-            )
-            try:
-                self._supervisor_exit = watch_exit(self._supervisor.pid)
-            except OSError:
-                self._supervisor.kill()
-                self._supervisor.wait()
-                raise
+            if parent:
+                theirs.callback(os.close, root := os.open(self._root, os.O_PATH))
+                parent.fork([root, control, stdin, stdout, stderr])
+                theirs.close()  # so that the channel ends if the parent dies
+                self._supervisor_exit = await self._hear_from_fork(parent)
+            else:
+                self._supervisor_exit = self._launch(control, stdin, stdout, stderr)
             ours.pop_all()
+
+    def _launch(self, control: int, stdin: int, stdout: int, stderr: int) -> int:
+        """Gives a descriptor that becomes readable when the supervisor ends."""
+        self._supervisor = subprocess.Popen(
+            [policy.python(), "-I", "-S", "-X", "utf8", _LAUNCHER, self._root, str(self._owner), str(control)],
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=[control],
+            cwd=self._root,
+            env=policy.loader_environment(),
+            start_new_session=True,
+        )
+        try:
+            return watch_exit(self._supervisor.pid)
+        except OSError:
+            self._supervisor.kill()
+            self._supervisor.wait()
+            raise
+
+    async def _hear_from_fork(self, parent: warm.Parent) -> int:
+        """A forked supervisor first sends such a descriptor itself."""
+        has_answered = asyncio.Event()
+        self._loop.add_reader(self._control, has_answered.set)
+        try:
+            await asyncio.wait_for(has_answered.wait(), _SECONDS_TO_FORK)
+        except TimeoutError:
+            warm.give_up(parent)
+            raise
+        finally:
+            self._loop.remove_reader(self._control)
+        with socket.socket(fileno=os.dup(self._control)) as control:
+            descriptors = socket.recv_fds(control, 1, 1)[1]
+        if not descriptors:
+            raise ConnectionError("The warm parent has ended.")
+        os.set_inheritable(descriptors[0], False)
+        return descriptors[0]
 
     def _check_open(self) -> None:
         if self._closed:

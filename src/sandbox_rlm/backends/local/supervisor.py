@@ -15,8 +15,7 @@ import sys
 import time
 
 from sandbox_rlm.backends.local import disk, scratch
-from sandbox_rlm.backends.local.exits import kill, watch_exit
-from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, Plan
+from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, Plan, kill, watch_exit
 from sandbox_rlm.backends.local.proof import REFUSED, Decoys, refusal
 
 if sys.platform == "darwin":
@@ -24,14 +23,20 @@ if sys.platform == "darwin":
 else:
     from sandbox_rlm.backends.local import linux as system
 
+TYPE_CHECKING = False  # `typing` takes too long to import
+if TYPE_CHECKING:
+    from sandbox_rlm.backends.local.parent import Heritage
+
 _NO_NAMESPACES = b"no namespaces"
 _SECONDS_BETWEEN_MEMORY_CHECKS = 0.25
-# `guest.local_limits` knows these two. The second tells the relay why its worker died.
+# The signals for a guest that has no room: a warning, and one to kill with, from which the relay can tell the cause.
+# `guest.worker.local_limits` names the same two.
 _NO_ROOM, _STILL_WRITING = _signal.SIGUSR1, _signal.SIGVTALRM
 _SECONDS_TO_DIE = 0.05
 
 
-def supervise(root: str, host: int, control: int) -> None:
+def supervise(root: str, host: int, control: int, heritage: "Heritage | None" = None) -> None:
+    """With a `heritage`, this process is a fork of the warm parent. Otherwise it is the host's child."""
     # A SIGTERM sent to every Python must not stop the cleaning up.
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     for number in (_signal.SIGCHLD, _signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT):
@@ -41,11 +46,14 @@ def supervise(root: str, host: int, control: int) -> None:
     os.close(inherited)
     plan = None
     try:
-        endings = [control, watch_exit(host)]
-        if os.getppid() == host and select.select(endings, [], [])[0] == [control] and os.read(control, 1) == START:
+        endings = [control, heritage.host_exit if heritage else watch_exit(host)]
+        is_host = heritage or os.getppid() == host  # If the host has died, its id may be another's by now.
+        if is_host and select.select(endings, [], [])[0] == [control] and os.read(control, 1) == START:
             plan = Plan.load(root)
+            if heritage:
+                plan.execute, plan.inherited = heritage.execute, heritage.size
             _mark_as_in_use(plan.layers)
-            os.write(control, _run(plan, endings))
+            os.write(control, _run(plan, endings, outsiders=[os.getpid(), os.getppid(), host]))
             select.select(endings, [], [])
     except (ConnectionError, ProcessLookupError):
         pass  # The host has died.
@@ -62,25 +70,25 @@ def supervise(root: str, host: int, control: int) -> None:
 
 
 def _mark_as_in_use(directory: str) -> None:
-    """For this process's life. The cache removes a sandbox's directory once it is old and has no lock."""
+    """Lock the directory for this process's life. The cache removes one that is old and has no lock."""
     try:  # noqa: SIM105
         fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_SH)
     except OSError:
         pass  # Where there are no locks, the cache removes nothing.
 
 
-def _run(plan: Plan, endings: list[int]) -> bytes:
+def _run(plan: Plan, endings: list[int], outsiders: list[int]) -> bytes:
     """Run the guest until it ends or the host is done with it. Nothing it started is alive afterwards."""
     decoys = Decoys()
     system.adopt_orphans()
-    report = _attempt(plan, decoys.port, endings, isolated=True)
+    report = _attempt(plan, decoys.port, endings, outsiders, isolated=True)
     if report != _NO_NAMESPACES:
         return report
     for name, _, _, hidden in plan.mounts:
         if hidden:  # A grant of Landlock's can have no exceptions.
             print(_cannot_hide(name, hidden), file=sys.stderr, flush=True)
             return b"%d" % REFUSED
-    return _attempt(plan, decoys.port, endings, isolated=False)
+    return _attempt(plan, decoys.port, endings, outsiders, isolated=False)
 
 
 def _cannot_hide(mount: str, hidden: tuple[str, ...]) -> str:
@@ -92,11 +100,10 @@ def _cannot_hide(mount: str, hidden: tuple[str, ...]) -> str:
     )
 
 
-def _attempt(plan: Plan, port: int, endings: list[int], isolated: bool) -> bytes:
+def _attempt(plan: Plan, port: int, endings: list[int], outsiders: list[int], isolated: bool) -> bytes:
     control, _ = endings
     reports, reporter = os.pipe()
     announcements, announcer = os.pipe()
-    outsiders = [os.getpid(), os.getppid()]
     watch = disk.Watch(plan.root, plan.scratch)
     keeper = os.fork()
     if keeper == 0:
@@ -132,7 +139,7 @@ def _attempt(plan: Plan, port: int, endings: list[int], isolated: bool) -> bytes
 
 
 def _check_memory(plan: Plan, keeper: int, first: int) -> bytes | None:
-    """Like `_check_disk`, it gives a report if the sandbox has to end."""
+    """Kill the worker if the guest holds too much. Gives a report if the whole sandbox has to end."""
     if not system.is_over_memory(plan, system.guest_processes(plan, keeper, first)):
         return None
     if system.is_over_memory(plan, [first]):
@@ -142,6 +149,7 @@ def _check_memory(plan: Plan, keeper: int, first: int) -> bytes | None:
 
 
 def _check_disk(plan: Plan, keeper: int, first: int, watch: disk.Watch) -> bytes | None:
+    """Warn or kill a guest that writes with no room left. Gives a report if the whole sandbox has to end."""
     if not watch.meter.look():
         return None
     earlier, watch.present = watch.present, _replaceable(plan, keeper, first)

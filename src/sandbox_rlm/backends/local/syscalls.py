@@ -37,7 +37,7 @@ def in_place_of_namespaces() -> list[Rule]:
     """Stop changes to the metadata of outside files, and to the limits and priorities of outside processes."""
     own_process = [equals(0, 0)]
     rules = [
-        # `metadata` answers chmod and utimensat. A second listener could let them through once the first has gone.
+        # `file_calls` answers chmod and utimensat. A second listener could let them through once the first has gone.
         ("seccomp", DENY, [(1, NEW_LISTENER, NEW_LISTENER)]),
         *always(DENY, "utime utimes futimesat"),
         # As on a file system without extended attributes, which programs expect to meet.
