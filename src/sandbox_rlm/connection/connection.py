@@ -26,6 +26,7 @@ from ..protocol.messages import (
     Broken,
     Died,
     Discard,
+    Done,
     Message,
     Ready,
     Request,
@@ -248,6 +249,9 @@ class Connection:
                 reply.finish(errors.loads_os_error(body) if message.failed else body)
             case Died():
                 self._on_death(message, Request)
+            case Done() if message.libraries and (note_imports := getattr(self.sandbox, "note_imports", None)):
+                note_imports(message.libraries)  # for the local backend's warm parent
+                self._listener.on_message(message, body)
             case Broken():
                 raise ProtocolError(message.what[:200])
             case _:

@@ -124,6 +124,7 @@ class Done(NamedTuple):
     error: str = ""  # the end of `text`, if that is a traceback
     charts: list[str] | None = None  # the paths of those that the step showed or saved
     interrupted: bool = False  # the relay signalled the code while it ran
+    libraries: list[str] | None = None  # those that a warm parent could load, and the worker has imported
 
 
 # From the relay to the host.

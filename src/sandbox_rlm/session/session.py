@@ -220,6 +220,7 @@ class Session:
         lease = options.sandbox_timeout
         env = {"TZ": host_zone()[0], "PYTHONHASHSEED": "0", **options.env}  # a set prints alike in every run
         spec = Spec(options.template, options.network, env, math.ceil(lease), {SESSION_TAG: self.id})
+        spec = dataclasses.replace(spec, has_packages=bool(options.packages))
         snapshot, directory = (prepared.snapshot, prepared.directory) if prepared else (None, None)
         manager = SandboxManager(
             backend, dataclasses.replace(spec, snapshot=snapshot, mounts=mounts.for_backend), lease

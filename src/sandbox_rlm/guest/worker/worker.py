@@ -13,7 +13,7 @@ from ...protocol.clip import Clip
 from ...protocol.messages import NO_BODY, Answer, Done, Execute, Request
 from ...values import codec, errors, libraries
 from ...values.refusal import Unsendable
-from .. import memory, phase
+from .. import memory, phase, preloaded
 from ..inbox import Inbox
 from ..memory import Gauge
 from . import dspy_internals, local_limits, mounts, origin
@@ -87,6 +87,7 @@ class Worker:
         must_save = step.checkpoint and outcome != "not run"
         done = Done(step.step, outcome, _clipped(text), outputs, uncompiled, altered, lacking, must_save)
         done = done._replace(error=done.text * (outcome in ("raised", "syntax")), charts=self._charts.take_paths())
+        done = done._replace(libraries=preloaded.in_use())
         if must_save:
             self._checkpoint.save(
                 step.step, cell.imports if cell else (), send_result=lambda: self._link.send(done, body)
