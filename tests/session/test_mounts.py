@@ -1,5 +1,6 @@
 """`mounts`: the same program on every backend, whether the guest reads in place or gets a copy."""
 
+import dataclasses
 import logging
 import os
 import pickle
@@ -13,7 +14,7 @@ import dspy
 import pytest
 
 from sandbox_rlm import Directory, File, SandboxInterpreter
-from sandbox_rlm.backends import VolumeClaim
+from sandbox_rlm.backends import LocalBackend, Mount, VolumeClaim
 from sandbox_rlm.packages import Packages
 from sandbox_rlm.transfer import mounts
 from tests.backends.kernels import NO_NAMESPACES, patch_launcher
@@ -189,6 +190,35 @@ def test_without_namespaces_a_credential_stops_the_start(interpreters, data, mon
         interpreters(backend="local", mounts={"data": data}).start()
     box = interpreters(backend="local", mounts={"data": Directory(data, include=[".env"])})
     assert box("open('data/.env').read()") == "wanted"
+
+
+@dataclasses.dataclass
+class WithClaims:
+    """A backend on which every claim is one directory."""
+
+    directory: str
+    name = "with claims"
+
+    async def create(self, spec):
+        mounted = tuple(Mount(mount.name, self.directory) for mount in spec.mounts)
+        return await LocalBackend().create(dataclasses.replace(spec, mounts=mounted))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the local backend refuses on Windows")
+@pytest.mark.parametrize("name", ["sub/.env", ".docker/config.json", "sub/.git", "server.pem", "pipe"])
+def test_a_claim_is_looked_through_by_the_guest(interpreters, data, name):
+    write(data, {".env.example": "", "public.pem": "a certificate", "lost+found/a": ""})
+    (data / "lost+found").chmod(0)
+    if name == "pipe":
+        os.mkfifo(data / name)
+    else:
+        write(data, {name: f"-----BEGIN PRIVATE KEY-----\n{'A' * 60}" if name == "server.pem" else "text"})
+    backend = WithClaims(str(data))
+    with terminal(f"'data/{name}' would stay behind in a copy"):
+        interpreters(backend=backend, mounts={"data": VolumeClaim("data")}).start()
+    box = interpreters(backend=backend, mounts={"data": VolumeClaim("data", include=[name])})
+    assert box("open('data/a.csv').read()") == "one"
+    (data / "lost+found").chmod(0o700)
 
 
 @pytest.mark.parametrize(
