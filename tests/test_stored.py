@@ -1,7 +1,8 @@
-"""Programs that release 0.1.0 saved load whole, and run. tests/stored/README.md says how they were made."""
+"""Programs and conversations that earlier versions saved load whole, and run. See tests/stored/README.md."""
 
 import copy
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,10 +11,11 @@ import dspy
 import pandas as pd
 import pytest
 
-from sandbox_rlm import Directory, File, backends
-from tests.support import PROJECT, Scripted
+from sandbox_rlm import Directory, File, SandboxInterpreter, backends
+from tests.support import PROJECT, Scripted, run_rlm
 
 PROGRAMS = PROJECT / "tests/stored/programs-0.1"
+STATE = PROJECT / "tests/stored/state-1"
 CONVERT = """
     import os
     open("report.txt", "w").write(f"{doc.read_text()} {os.environ['STAGE']} {os.environ.get('GITHUB_TOKEN')}")
@@ -101,3 +103,21 @@ def test_every_backends_object_has_the_settings_of_a_new_one():
 
 def test_a_program_runs_on_its_saved_backend(backend_name):
     assert convert(getattr(load("backends"), backend_name)) == f"text {backend_name} None"
+
+
+def test_the_saved_conversation_holds_no_absolute_path():
+    assert not re.findall(rb"(?<![\w.])/[a-z]{3,}/[\w.-]{3,}", (STATE / "state.sqlite").read_bytes())
+
+
+@pytest.mark.once
+def test_the_saved_conversation_goes_on(backend):
+    step = """
+        assert rows is same and rows == [{"day": datetime.date(2024, 2, 29), "price": Decimal("1.10")}]
+        assert (array == np.arange(10_000)).all() and point.y == 2 and tool.ANSWER == ANSWER == 42
+        assert os.stat("tool.py").st_mode & 0o100 and not os.listdir("empty") and os.readlink("../link")
+        SUBMIT(doc.read_text() + open("../given.txt").read())
+    """
+    lm = Scripted()
+    with SandboxInterpreter.factory(backend=backend).session(state=shutil.copytree(STATE, "state")) as chat:
+        assert run_rlm("question -> answer", chat, step, lm=lm, question="?").answer == "textgiven"
+    assert "Lost, so make them again: file." in lm.history[0]["messages"][-1]["content"]
