@@ -14,6 +14,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from tests.backends.kernels import without_warm_parents
 from tests.support import PROJECT, eventually
 
 
@@ -47,7 +48,7 @@ def ask(socket, question):
 
 def test_a_conversation_has_a_sandbox_only_during_a_turn(tmp_path):
     with web_chat(tmp_path) as (address, app):
-        [mcp_server] = app.children(recursive=True)
+        [mcp_server] = without_warm_parents(app.children(recursive=True))
         assert "WebSocket" in httpx.get(address, trust_env=False).text
         with pytest.raises(InvalidStatus, match="403"):
             open_chat(address, origin="http://elsewhere.example")
@@ -58,14 +59,17 @@ def test_a_conversation_has_a_sandbox_only_during_a_turn(tmp_path):
             assert "Looking up" in printed and message == {"answer": "asia: 1,500 euros"}
             printed, message = ask(socket, "And in the Americas?")
             assert "Looking up" not in printed and message == {"answer": "americas: 1,800 euros"}
-            eventually(lambda: app.children(recursive=True) == [mcp_server])
+            eventually(lambda: without_warm_parents(app.children(recursive=True)) == [mcp_server])
 
         mcp_server.suspend()  # so that the next client leaves in the middle of a step
         try:
             with open_chat(address) as socket:
                 socket.send("And in all?")
-                assert "Looking up" in socket.recv(timeout=120) and len(app.children(recursive=True)) > 1
-            eventually(lambda: app.children(recursive=True) == [mcp_server])
+                assert (
+                    "Looking up" in socket.recv(timeout=120)
+                    and len(without_warm_parents(app.children(recursive=True))) > 1
+                )
+            eventually(lambda: without_warm_parents(app.children(recursive=True)) == [mcp_server])
         finally:
             mcp_server.resume()
         with open_chat(address) as socket:
