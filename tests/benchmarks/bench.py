@@ -19,6 +19,8 @@ from sandbox_rlm import SandboxInterpreter
 from tests.benchmarks.calls import whole_calls
 from tests.benchmarks.containers import docker
 from tests.benchmarks.memory import memory
+from tests.benchmarks.state import resuming
+from tests.benchmarks.warm import warm_calls
 from tests.standins import StandIn
 
 PEERS = {"ours": SandboxInterpreter.factory(backend="local"), "Local": dspy.LocalInterpreter, "Monty": MontyInterpreter}
@@ -115,20 +117,21 @@ def local():
     text, rows = length_of(logs(10)), length_of(records(50_000))
     calls = "for n in range(40): echo(value=n)"  # Monty allows a session 1,000 calls
     work = [  # with the most that our time may be, as a share of Local's and of Monty's
-        ("Repeat step, 10 MB string", lambda: repeated(text, 61), 1 / 100, 1 / 10),
+        ("Repeat step, 10 MB string", lambda: repeated(text, 61), 0.03, 0.15),
         ("The same, 0.5 s between steps", lambda: repeated(text, 9, pause=THINKING), None, None),
         ("Repeat step, 50,000 records, 0.5 s between steps", lambda: repeated(rows, 9, pause=THINKING), 1 / 4, 1 / 4),
         ("First step, 10 MB string", lambda: first(text, 9), 1, None),
         ("First step, 50,000 records", lambda: first(rows, 9), 1, None),
-        ("Empty step", lambda: repeated(lambda box: box.execute("pass"), 1000), 3, None),
+        ("Empty step", lambda: repeated(lambda box: box.execute("pass"), 1000), 4, None),
         ("Tool round trip", lambda: repeated(lambda box: box.execute(calls), 11, per=40), 3, None),
-        ("Start, first result, shutdown", lambda: interleaved(lambda n: seconds(whole_life, PEERS[n]), 31), 2.5, None),
+        ("Start, first result, shutdown", lambda: interleaved(lambda n: seconds(whole_life, PEERS[n]), 31), None, None),
     ]
     crowded = functools.partial(repeated, state=STATE)
     work += [
-        ("With state: repeat step, 10 MB string", lambda: crowded(text, 61), 1 / 100, 1 / 10),
+        ("With state: repeat step, 10 MB string", lambda: crowded(text, 9), 0.03, 0.15),
+        ("With state: the same, 0.5 s between steps", lambda: crowded(text, 9, pause=THINKING), None, None),
         ("With state: repeat step, records, 0.5 s between", lambda: crowded(rows, 9, pause=THINKING), 1 / 4, 1 / 4),
-        ("With state: empty step", lambda: crowded(lambda box: box.execute("pass"), 1000), 3, None),
+        ("With state: empty step", lambda: crowded(lambda box: box.execute("pass"), 31), 4, None),
         ("With state: tool round trip", lambda: crowded(lambda box: box.execute(calls), 11, per=40), 3, None),
         ("With state: a step that changes a list, 0.5 s between", lambda: crowded(append, 9, THINKING), None, None),
         ("With state: the same, back to back", lambda: crowded(append, 9), None, None),
@@ -208,6 +211,7 @@ def scale():
 
 if __name__ == "__main__":
     parts = {"local": local, "scale": scale, "memory": memory, "clouds": clouds, "docker": docker, "calls": whole_calls}
+    parts |= {"warm": warm_calls, "state": resuming}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

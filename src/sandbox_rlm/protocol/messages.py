@@ -26,7 +26,7 @@ class Execute(NamedTuple):
     code: str
     filename: str  # what tracebacks call the code
     prelude: str  # runs first, and is left out of line numbers
-    is_setup: bool  # it only prepares the REPL
+    has_setup_code: bool  # the code only prepares the REPL, and a new worker will be sent it again
     fields: list[str] | None
     tools: list[dict[str, Any]] | None  # None: as in the last step
     inputs: dict[str, int]  # the version of each

@@ -67,7 +67,7 @@ class Dispatcher:
         self._current = dispatch, state
         if self._last_death and dispatch.worker != self._worker:
             self._report(self._last_death._replace(was_running=False))
-        elif dispatch.step.stop.is_made:
+        elif dispatch.step.stop.is_requested:
             state.handle("stop")
             self._finish(None)
         elif state.handle("send"):
@@ -80,7 +80,7 @@ class Dispatcher:
                 self.on_message(message, body)
 
     def stop_if_asked(self) -> None:
-        if self._current and self._current[0].step.stop.is_made:
+        if self._current and self._current[0].step.stop.is_requested:
             self._stop(INTERRUPTED)
 
     def on_message(self, message: Message, body: bytes) -> None:

@@ -3,9 +3,11 @@
 Theory of operation. A step goes through `execute`, `_run` and `_send`, in the order of this file. Its inputs are
 uploaded, the `Dispatcher` sees it through the guest while this thread waits, and then its outputs are fetched.
 
-There are two kinds of step. An ordinary one runs at most once: if its worker dies, it fails with a report. A *set-up*
-step only prepares the REPL, so it can be repeated. It is remembered, and every new worker runs it again before it
-loads the variables of the last finished step.
+A step with the model's or the user's code runs at most once: if its worker dies, it fails with a report. A *set-up*
+step only prepares the REPL, so it can be repeated. It is remembered, and every new worker runs it again.
+
+We also make steps of our own, which have no code: one sends a call's inputs ahead, one restores the variables in a new
+worker, and two save and load a conversation's state. These can be repeated too.
 """
 
 import contextlib
@@ -89,7 +91,7 @@ class Repl:
         self._dispatcher = Dispatcher(connection, self._tools, self._live_output)
         self.saved_state: SavedState | None = None
         self._message_numbers = itertools.count(1)
-        self._worker = FIRST_WORKER  # the one that has been set up
+        self._worker = FIRST_WORKER  # the one that steps are meant for, because it has been set up
         self._described_tools: object = None  # those that the worker has stubs for
         # What a new worker needs.
         self._setups: list[Step] = []
@@ -175,7 +177,7 @@ class Repl:
 
     def execute(self, step: Step, options: Options) -> Result:
         if step.is_setup:
-            step.stop.is_made = False  # after an interrupt during the start, DSPy would go on without its set-up
+            step.stop.is_requested = False  # after an interrupt during the start, DSPy would go on without its set-up
             self._do_or_postpone(lambda: self._set_up(step, options), step.turn)
             return Result("printed", "", NO_BODY)
         self._steps_run += not step.is_aside
@@ -183,24 +185,25 @@ class Repl:
         for note in step.introduction:
             self._briefing.add(note)
         if not step.is_read_by_model:
-            return self._run_or_report_death(step, options)
+            return self._run_with_recovery(step, options)
         try:
             if self._is_setup_postponed:
                 self._do_postponed_setup()
-            result = self._run_or_report_death(step, options)
+            result = self._run_with_recovery(step, options)
         except StepFailed as failure:
             raise StepFailed("", self._briefing.appended_to(str(failure))) from None
         if result.outcome == "submitted":  # its text is not shown, and DSPy may yet refuse the answer
             return result
         return dataclasses.replace(result, text=self._briefing.appended_to(result.text))
 
-    def _run_or_report_death(self, step: Step, options: Options) -> Result:
+    def _run_with_recovery(self, step: Step, options: Options) -> Result:
         try:
             return self._run(step, options)
         except WorkerDied as death:
             if step.on_end:
                 step.on_end(death.printed, [])
-            raise StepFailed(death.printed, self._recover(death, step, options)) from None
+            report = self._recover(death, step, options)
+            raise StepFailed(death.printed, report) from None
 
     def _run(self, step: Step, options: Options) -> Result:
         self._files.fields.begin_step(step.turn)
@@ -260,7 +263,7 @@ class Repl:
             code=step.code,
             filename=f"<step {self._steps_run}{later_turn}>" if is_counted else f"<setup {number}>",
             prelude=step.prelude,
-            is_setup=step.is_setup and bool(step.code),
+            has_setup_code=step.is_setup and bool(step.code),
             fields=step.fields,
             tools=None if are_described else [tool.description for tool in step.tools.values()],
             inputs=inputs.versions,
@@ -286,7 +289,7 @@ class Repl:
     def _stop_and_keep_the_work(self, dispatch: Dispatch, inputs: Offer) -> None:
         """After Ctrl-C, or whatever else a signal handler raised. A second one gives the sandbox up."""
         try:
-            dispatch.step.stop.is_made = True
+            dispatch.step.stop.is_requested = True
             self.stop_if_asked()
             with contextlib.suppress(Ended, WorkerDied, StepFailed):
                 self._begin_and_wait(dispatch)
@@ -305,16 +308,20 @@ class Repl:
         done, body = ending
         self._inputs.settle(inputs, done)
         if done.outcome != "not run":
-            step = dispatch.step
-            # A set-up step brings its own variables when it is repeated.
-            self._last_variables = {} if step.is_setup and step.code else dict(step.variables)
-            self._last_altered = [name for name in done.altered_inputs or () if name in self._last_variables]
-            self._described_tools = step.tools
+            self._described_tools = dispatch.step.tools
+            self._note_variables(dispatch.step, done)
         if done.interrupted:
             self._tools.close_nested_sandboxes()
         unsaved = self._files.after_step(dispatch.step, done)
         self._live_output.catch_up()
         return _Finished(done, body, inputs, dispatch.stop_reason if done.interrupted else None, unsaved)
+
+    def _note_variables(self, step: Step, done: Done) -> None:
+        """A checkpoint leaves out the last step's inputs, so a new worker has to be sent them."""
+        if not step.is_repeated:
+            # A set-up step brings its own variables when it is repeated.
+            self._last_variables = {} if step.is_setup and step.code else dict(step.variables)
+            self._last_altered = [name for name in done.altered_inputs or () if name in self._last_variables]
 
     # Set-up.
 
@@ -367,7 +374,7 @@ class Repl:
         self._remember(step)
 
     def _remember(self, setup: Step) -> None:
-        self._setups.append(dataclasses.replace(setup, stop=StopRequest(), is_repeated=True))
+        self._setups.append(dataclasses.replace(setup, is_repeated=True))
 
     def _despite_deaths(self, attempt: Callable[[], T], step: Step, options: Options) -> T:
         """For a step that can be repeated. Raises the last `WorkerDied` if every attempt meets one."""
@@ -442,7 +449,7 @@ class Repl:
         logger.warning("The worker in %s died (%s). Starting another.", self.connection, death.how)
         # Inputs that the worker never got as far as using may be what killed it.
         variables = {**self._last_variables, **(step.variables if death.was_running else {})}
-        altered, worker = list(self._last_altered), self._worker
+        altered, last_ready_worker = list(self._last_altered), self._worker
         cause = briefing.on_death(death, is_before_turn=step.is_setup or not step.code)
         self._worker = death.next_worker
         try:
@@ -460,11 +467,11 @@ class Repl:
                     except WorkerDied as again:
                         self._worker = again.next_worker
                     else:
-                        worker = self._worker
+                        last_ready_worker = self._worker
                         state = briefing.on_variables(finished.done, finished.body, altered, death.last_checkpoint)
                         return f"{cause} {state} {self._files.outputs.doubts()}".rstrip()
         finally:
-            self._worker = worker  # unless one is ready, the next step meets the death again, and tries anew
+            self._worker = last_ready_worker  # if that is the dead one, the next step meets its death and tries anew
         return f"{cause} {briefing.WORKERS_KEEP_DYING}"
 
     def _set_worker_up(self, restoring: Step, with_setup: bool, options: Options) -> _Finished:
@@ -473,7 +480,7 @@ class Repl:
         if self._setups and not with_setup:
             self._briefing.add(briefing.SETUP_LEFT_OUT)
         for setup in self._setups if with_setup else ():
-            done = self._send(setup, options).done
+            done = self._send(dataclasses.replace(setup, stop=StopRequest()), options).done
             if done.outcome not in ("printed", "value"):
                 self._briefing.add(f"Some set-up code failed in the new process:\n{done.text[-2000:]}")
         return self._send(restoring, options)

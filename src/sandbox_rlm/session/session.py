@@ -1,7 +1,6 @@
 """One interpreter's sandbox: its start, its steps, its files and its end. Failures that end it are `Ended`."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import threading
@@ -71,7 +70,7 @@ class Session:
         return self._state.state
 
     def start(self) -> None:
-        """Get a sandbox, unless there is one. One that has gone unused, as in a pool, is replaced."""
+        """Get a sandbox, unless there is one. One that expired before its first use, as in a pool, is replaced."""
         self.raise_if_unusable()
         with self._start_lock:
             if self._state.state == "unused" and self._has_expired():
@@ -119,7 +118,7 @@ class Session:
 
     def interrupt(self) -> None:
         if running := self._running:
-            running.is_made = True
+            running.is_requested = True
             if self._repl:
                 self._repl.stop_if_asked()
 
@@ -219,12 +218,18 @@ class Session:
         self.backend_name = backend.name
         lease = options.sandbox_timeout
         env = {"TZ": host_zone()[0], "PYTHONHASHSEED": "0", **options.env}  # a set prints alike in every run
-        spec = Spec(options.template, options.network, env, math.ceil(lease), {SESSION_TAG: self.id})
-        spec = dataclasses.replace(spec, has_packages=bool(options.packages))
         snapshot, directory = (prepared.snapshot, prepared.directory) if prepared else (None, None)
-        manager = SandboxManager(
-            backend, dataclasses.replace(spec, snapshot=snapshot, mounts=mounts.for_backend), lease
+        spec = Spec(
+            options.template,
+            options.network,
+            env,
+            math.ceil(lease),
+            {SESSION_TAG: self.id},
+            snapshot=snapshot,
+            mounts=mounts.for_backend,
+            has_packages=bool(options.packages),
         )
+        manager = SandboxManager(backend, spec, lease)
         connection = Connection(manager, options.start_timeout, directory)
         with self._lock:
             self.raise_if_unusable()  # it may have been shut down before there was anything to close

@@ -19,10 +19,13 @@ class Tool(NamedTuple):
 
 
 class StopRequest:
-    """It exists from the moment `execute` is called, so that an early `interrupt` is not lost."""
+    """Says whether a step has been asked to stop, and stands for that step while it has the session to itself.
+
+    It exists from the moment `execute` is called, so that an early `interrupt` is not lost.
+    """
 
     def __init__(self) -> None:
-        self.is_made = False
+        self.is_requested = False
         self.thread = threading.current_thread()  # the one that called `execute`
 
 
@@ -44,16 +47,16 @@ class Step:
     turn: int = 0  # counts from 1 in a conversation
     is_read_by_model: bool = False  # so notes for the model can be added to its text
     on_end: Callable[[str, list[str]], None] | None = None  # gets what it printed, and the paths of its charts
+    is_setup: bool = False  # it only prepares the REPL, so it can be run again
     # These are set for the steps of an RLM or Flex call.
     is_in_call: bool = False
-    is_setup: bool = False  # it only prepares the REPL, so it can be run again
     is_last: bool = False  # no step will follow, whether or not it submits
     prelude: str = ""  # runs first, and is left out of line numbers
     introduction: tuple[str, ...] = ()  # notes for the model that hold for this turn only
-    # These are set for the steps that a new worker is given.
-    is_repeated: bool = False
+    # These are set only by `Repl`.
+    is_repeated: bool = False  # set-up that is run again in a new worker
     restore: Restore | None = None
-    state: str | None = None  # as in `Execute`
+    state: str | None = None  # in place of code: save or load a conversation's variables
 
     @property
     def is_aside(self) -> bool:

@@ -61,11 +61,11 @@ class Worker:
     def serve(self) -> NoReturn:
         while True:
             with contextlib.suppress(Exception):  # such as MemoryError, which the next step will meet and report
-                self._tidy_up()
+                self._prepare_for_next_step()
             self._serve_step(*self._link.next_step())
 
-    def _tidy_up(self) -> None:
-        """Whatever can be done while the model thinks."""
+    def _prepare_for_next_step(self) -> None:
+        """Undo what the last step may have changed, such as the handlers that stop a step, while the model thinks."""
         self._stdio.restore()
         for number in (signal.SIGINT, memory.LOW_MEMORY):
             signal.signal(number, self._on_signal)
@@ -83,11 +83,20 @@ class Worker:
         if step.keeps_outputs:
             outcome, text, body = self._outputs.with_note_on_strays(outcome, text, body)
         altered = self._inputs.review()
-        uncompiled, lacking = self._importer.take_uncompiled(), self._inputs.lacking
         must_save = step.checkpoint and outcome != "not run"
-        done = Done(step.step, outcome, _clipped(text), outputs, uncompiled, altered, lacking, must_save)
-        done = done._replace(error=done.text * (outcome in ("raised", "syntax")), charts=self._charts.take_paths())
-        done = done._replace(libraries=preloaded.in_use())
+        done = Done(
+            step.step,
+            outcome,
+            text := _clipped(text),
+            outputs,
+            uncompiled=self._importer.take_uncompiled(),
+            altered_inputs=altered,
+            lacking_inputs=self._inputs.lacking,
+            checkpoint=must_save,
+            error=text if outcome in ("raised", "syntax") else "",
+            charts=self._charts.take_paths(),
+            libraries=preloaded.in_use(),
+        )
         if must_save:
             self._checkpoint.save(
                 step.step, cell.imports if cell else (), send_result=lambda: self._link.send(done, body)
@@ -107,7 +116,7 @@ class Worker:
                 f"The step did not run: the sandbox could not take its inputs ({error!r}).",
                 NO_BODY,
             )
-        self._checkpoint.leave_out(step.inputs, self._stubs.tools, step.is_setup)
+        self._checkpoint.leave_out(step.inputs, self._stubs.tools, step.has_setup_code)
         try:
             cell = Cell(step.code, step.filename, self._stubs.tools)
         except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError) as error:
@@ -122,7 +131,7 @@ class Worker:
         return cell, self._stubs.end_step() or outcome
 
     def _run_model_code(self, step: Execute, cell: Cell) -> Outcome:
-        """This stays short: to handle an error far into a function, Python has to allocate an integer."""
+        """Keep this short: handling an error far into a function allocates, which fails when memory has run out."""
         limit = sys.getrecursionlimit()
         try:
             self._is_in_model_code = True
@@ -147,7 +156,7 @@ class Worker:
         if step.prelude:
             exec(step.prelude, self._namespace)
         value, as_text = cell.run(self._namespace), step.fields is not None
-        if step.is_setup:
+        if step.has_setup_code:
             dspy_internals.finish_importing()
         return _present(None if as_text and self._charts.save_if_chart(value) else value, as_text=as_text)
 
