@@ -25,7 +25,7 @@ def code_in(page):
 def test_a_pages_code_runs(page, server, tmp_path):
     if page.name == "README.md":
         server.steps.append(README_STEP)
-    server.steps += ["SUBMIT(answer=str(globals().get('sales', 'an answer')))"] * 2
+    server.steps += ["SUBMIT(answer=str(globals().get('sales', 'an answer')))"] * 4
     script = "\n".join(code_in(page))
     (tmp_path / "page.py").write_text(script, encoding="utf-8")
     done = run_script(tmp_path / "page.py", cwd=tmp_path)
