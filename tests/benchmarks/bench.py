@@ -19,6 +19,7 @@ from sandbox_rlm import SandboxInterpreter
 from tests.benchmarks.calls import whole_calls
 from tests.benchmarks.containers import docker
 from tests.benchmarks.memory import memory
+from tests.benchmarks.mounts import mounts
 from tests.benchmarks.state import resuming
 from tests.benchmarks.warm import warm_calls
 from tests.standins import StandIn
@@ -211,7 +212,7 @@ def scale():
 
 if __name__ == "__main__":
     parts = {"local": local, "scale": scale, "memory": memory, "clouds": clouds, "docker": docker, "calls": whole_calls}
-    parts |= {"warm": warm_calls, "state": resuming}
+    parts |= {"warm": warm_calls, "state": resuming, "mounts": mounts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
