@@ -287,6 +287,16 @@ class TestTheParent:
             with local() as box:
                 assert box(f"{IS_INHERITED}; import numpy; numpy.version, is_inherited(numpy)") == (version, True)
 
+    def test_a_file_that_is_put_among_the_programs_later_is_not_granted(self, bare, site):
+        directory = site.parents[2] / "bin"
+        for script in directory.glob("[aA]ctivate*"):
+            script.unlink()  # so that the directory is granted whole
+        for name in ("tool", ".env"):
+            (directory / name).touch(0o755 if name == "tool" else 0o644)
+            with local() as box:
+                assert is_warm(box)
+                assert box(f"import os; os.system('cat {directory / name}') == 0") == (name == "tool")
+
     def test_it_reads_no_more_than_a_guest_may(self, bare, site, tmp_path):
         (project := tmp_path / "project").mkdir()
         (project / "numpy.py").write_text("key = 'decoy'")

@@ -214,9 +214,9 @@ def _load(code: bytes, flags: int) -> int:
 
 
 def _machine() -> int:
-    if sys.platform != "linux" or sys.maxsize < 2**32 or os.uname().machine not in _MACHINES:
+    if sys.platform != "linux" or sys.maxsize < 2**32 or (machine := os.uname().machine) not in _MACHINES:
         raise OSError("system calls can be filtered only for a 64-bit Python on x86-64 or arm64 Linux")
-    return _MACHINES.index(os.uname().machine)
+    return _MACHINES.index(machine)
 
 
 def _assemble(rules: list[Rule], newer_calls: int) -> bytes:

@@ -77,11 +77,11 @@ class Confinement:
         seccomp.install(self._rules(version), newer_calls=seccomp.ABSENT)
         # Unlike RLIMIT_AS, this ignores address space that is only reserved, of which threads take a great deal.
         ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
-        limit = plan.memory + plan.inherited
+        limit = plan.memory + plan.start.inherited
         limit = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         prove(plan.root, port, plan.network, plan.command[0])
-        plan.execute(plan.command[0], plan.command, plan.env)
+        plan.start.execute(plan.command, plan.env)
 
     def _grants(self) -> tuple[list[str], list[str]]:
         """The readable paths and the writable ones."""

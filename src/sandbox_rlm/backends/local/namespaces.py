@@ -86,11 +86,15 @@ def _mount_new(kind: bytes, target: str, flags: int, options: bytes) -> None:
 
 
 def _bind(source: str, target: str) -> None:
-    _make_parents(target)
-    if os.path.isdir(source):
-        os.makedirs(target, exist_ok=True)
-    else:
-        os.mknod(target)
+    """This runs a hundred times at each start, once for each program in the environment's bin among others."""
+    make = os.mkdir if os.access(f"{source}/", os.F_OK) else os.mknod
+    try:
+        make(target)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        _make_parents(target)
+        make(target)
     call("mount", os.fsencode(source), os.fsencode(target), None, _BIND | _RECURSIVE)
 
 

@@ -3,7 +3,7 @@
     host -> parent -> supervisor -> keeper -> guest
 
 Theory of operation. From the supervisor down, a warm start is a cold one: the same code confines the guest and proves
-it. Only the last act differs. In place of `exec`, `Heritage.execute` resets what an `exec` would have reset, and runs
+it. Only the last act differs. In place of `exec`, `WarmStart.execute` resets what an `exec` would have reset, and runs
 the command's code in the Python that is already there.
 
 A guest can read all of the parent's memory, so the parent must know no more than any guest may. It is a new Python and
@@ -31,7 +31,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
 from sandbox_rlm.backends.local import landlock, scratch
-from sandbox_rlm.backends.local.plan import Plan, watch_exit
+from sandbox_rlm.backends.local.plan import Plan, Start, watch_exit
 from sandbox_rlm.backends.local.supervisor import supervise
 from sandbox_rlm.guest import seccomp
 
@@ -48,20 +48,20 @@ def serve(root: str, host: int, descriptor: int) -> NoReturn:
     channel, host_exit = socket.socket(fileno=os.dup(descriptor)), watch_exit(host)
     os.close(descriptor)
     try:
-        heritage = Heritage(Plan.load(root), host_exit)
+        start = WarmStart(Plan.load(root))
     finally:
         os.chdir("/")
         scratch.remove(root)
     if os.getppid() == host:
         _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # The kernel then reaps the supervisors.
-        channel.send(marshal.dumps((heritage.variables_read, heritage.size)))
+        channel.send(marshal.dumps((start.variables_read, start.inherited)))
         while select.select([channel.fileno(), host_exit], [], [], _IDLE_SECONDS)[0] == [channel.fileno()]:
             if not (descriptors := socket.recv_fds(channel, 1, 5)[1]):
                 break
             if os.fork() == 0:
                 try:
                     channel.close()
-                    _become_supervisor(host, heritage, *descriptors)
+                    _become_supervisor(host, host_exit, start, *descriptors)
                 finally:
                     os._exit(1)
             for each in descriptors:
@@ -69,7 +69,7 @@ def serve(root: str, host: int, descriptor: int) -> NoReturn:
     os._exit(0)
 
 
-def _become_supervisor(host: int, heritage: "Heritage", root: int, control: int, *stdio: int) -> None:
+def _become_supervisor(host: int, host_exit: int, start: "WarmStart", root: int, control: int, *stdio: int) -> None:
     os.setsid()
     os.fchdir(root)
     for standard, descriptor in enumerate(stdio):
@@ -79,16 +79,14 @@ def _become_supervisor(host: int, heritage: "Heritage", root: int, control: int,
     socket.send_fds(reply, [b"."], [own_exit])
     for descriptor in (root, own_exit, *stdio):
         os.close(descriptor)
-    supervise(os.getcwd(), host, reply.detach(), heritage)
+    supervise(os.getcwd(), host, reply.detach(), host_exit, start)
 
 
-class Heritage:
+class WarmStart(Start):
     """What the parent loads, and how a guest takes it over. The plan's `command` is the list of libraries."""
 
-    def __init__(self, plan: Plan, host_exit: int) -> None:
-        self.host_exit = host_exit
+    def __init__(self, plan: Plan) -> None:
         self.variables_read: set[str] = set()  # A sandbox that sets one of these has to start cold.
-        self.size = 0  # of the memory that the libraries have mapped
         self._directory = scratch.guest_directory(plan.root)
         self._places: list[Place] | None = None
         self._layout = [int(field) for field in _read("/proc/self/stat").rpartition(b")")[2].split()[1:]]
@@ -128,15 +126,15 @@ class Heritage:
         before = _mapped(status)
         if plan.command:
             _load_libraries(preloaded, plan.command)
-        self.size = _mapped(status) - before
+        self.inherited = _mapped(status) - before
         os.close(status)
         environ.__class__ = ordinary
         self._places = list(_places_that_name(self._directory))
 
-    def execute(self, path: str, command: list[str], env: dict[str, str]) -> NoReturn:
-        """Like `os.execve`, in a process that is already confined."""
+    def execute(self, command: list[str], env: dict[str, str]) -> NoReturn:
+        """Reset what an `exec` would have, and run the command's code here."""
         if command[1:-1] != _OPTIONS:
-            os.execve(path, command, env)
+            super().execute(command, env)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         _signal.signal(_signal.SIGINT, _signal.default_int_handler)
         os.environ.clear()
@@ -146,7 +144,7 @@ class Heritage:
         for replace, value in self._places or ():
             replace(_moved(value, self._directory, os.path.dirname(os.getcwd())))
         sys.argv, sys.orig_argv, sys.path = ["-c"], command, ["", *sys.path]
-        sys.modules["_sandbox_rlm.guest.memory"].inherited = self.size  # type: ignore[attr-defined]
+        sys.modules["_sandbox_rlm.guest.memory"].inherited = self.inherited  # type: ignore[attr-defined]
         sys.modules["__main__"] = main = types.ModuleType("__main__")
         os._exit(_run(command[-1], vars(main)))
 

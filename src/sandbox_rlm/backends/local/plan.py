@@ -4,7 +4,6 @@ import marshal
 import os
 import select
 import sys
-from _collections_abc import Callable  # `os` has loaded this, unlike `collections`
 
 from sandbox_rlm.guest import seccomp
 
@@ -18,12 +17,19 @@ _SIGKILL = 9
 PlannedMount = tuple[str, str, str, tuple[str, ...]]
 
 
+class Start:
+    """How a confined process becomes the guest. This is the cold way, and `parent.WarmStart` is the other."""
+
+    inherited = 0  # the bytes that libraries have mapped already, which do not count against the guest's cap
+
+    def execute(self, command: list[str], env: dict[str, str]) -> None:
+        os.execve(command[0], command, env)
+
+
 class Plan:
     """What to run and what it may reach. It travels in a file, since other users can read a command line."""
 
-    # A supervisor that was forked from the warm parent sets these two. They do not travel.
-    execute: Callable[[str, list[str], dict[str, str]], object] = staticmethod(os.execve)  # starts the guest
-    inherited = 0  # the bytes that the parent's libraries have mapped, which do not count against `memory`
+    start = Start()  # A fork of the warm parent puts its own here. It does not travel.
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ where people keep credentials. So the lists here name what is allowed. The home,
 cache are cut out of any tree that holds them. A Python installation that cannot be granted without them is refused.
 """
 
+import copy
 import glob
 import os
 import site
@@ -89,14 +90,15 @@ def python() -> str:
 class Grants:
     """The files and directory trees the guest may read, by their real paths, and the links that lead to them."""
 
-    def __init__(self, network: bool, cached: Iterable[str] = ()) -> None:
-        """`cached` are the parts of the cache that are meant for this guest."""
+    def __init__(self, network: bool) -> None:
         if _contains("/dev/shm", os.path.realpath(tempfile.gettempdir())):
             raise BackendError(
                 "A local sandbox cannot be kept under /dev/shm, which guests use. Point TMPDIR elsewhere."
             )
         self.links: dict[str, str] = {}
         self._program_directories: set[str] = set()
+        self._times: dict[str, int | None] = {}  # of the directories that were looked in, from just before
+        self._premises = _premises()
         private = _private_directories()
         prefixes = self._resolve_all({sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix})
         prefixes -= {"/usr", "/usr/local"}
@@ -113,18 +115,31 @@ class Grants:
             for directory in self._resolve_all([f"{prefix}/bin", f"{prefix}/sbin"]):
                 paths.update(self._programs_in(directory))
         _refuse_to_expose(private, sites)
-        self.readable = sorted(paths | self._resolve_all(cached))
+        self.readable = sorted(paths)
+        self._trees = tuple(f"{tree}/" for tree in paths)
+
+    def is_current(self) -> bool:
+        """Whether working them out again would give the same. This takes a tenth of the time."""
+        return self._premises == _premises() and all(_changed_at(path) == time for path, time in self._times.items())
+
+    def with_cached(self, *directories: str | None) -> "Grants":
+        """A copy that also has the parts of the cache that are meant for one guest."""
+        grants = copy.copy(self)
+        grants.links, grants._times = dict(self.links), dict(self._times)
+        grants.readable = sorted({*self.readable, *grants._resolve_all(filter(None, directories))})
+        return grants
 
     def covers(self, path: str) -> bool:
         """Whether the guest can read the file, or the programs in the directory."""
         real = os.path.realpath(path)
-        return real in self._program_directories or f"{real}/".startswith(tuple(f"{tree}/" for tree in self.readable))
+        return real in self._program_directories or f"{real}/".startswith(self._trees)
 
     def _cover(self, paths: Iterable[str], hidden: set[str]) -> set[str]:
         return {part for path in self._resolve_all(paths) for part in self._without(path, hidden)}
 
     def _programs_in(self, directory: str) -> list[str]:
         self._program_directories.add(directory)
+        self._look_in(directory)
         entries = [entry for entry in os.scandir(directory) if entry.name != "__pycache__"]
         links = [entry.path for entry in entries if entry.is_symlink()]
         programs = [entry.path for entry in entries if _is_program(entry)]
@@ -134,13 +149,21 @@ class Grants:
         return programs
 
     def _resolve_all(self, paths: Iterable[str]) -> set[str]:
-        return {self._resolve("/", os.path.abspath(path)) for path in paths if os.access(path, os.F_OK)}
+        absolute = [os.path.abspath(path) for path in paths]
+        for path in absolute:
+            self._look_in(os.path.dirname(path))
+        return {self._resolve("/", path) for path in absolute if os.access(path, os.F_OK)}
+
+    def _look_in(self, directory: str) -> None:
+        if directory not in self._times:
+            self._times[directory] = _changed_at(directory)
 
     def _resolve(self, directory: str, path: str) -> str:
         """The real path of something that exists, noting each link on the way."""
         real = "/" if path.startswith("/") else directory
         for name in filter(None, path.split("/")):
             parent, real = real, os.path.normpath(os.path.join(real, name))
+            self._look_in(parent)
             if os.path.islink(real):
                 self.links[real] = os.readlink(real)
                 real = self._resolve(parent, self.links[real])
@@ -154,6 +177,7 @@ class Grants:
         if not any(directory.startswith(inside) for directory in hidden):
             yield path
         elif os.access(path, os.R_OK | os.X_OK):
+            self._look_in(path)
             for entry in list(os.scandir(path)):
                 if entry.is_symlink():
                     self.links[entry.path] = os.readlink(entry.path)
@@ -214,6 +238,19 @@ def _search_path(grants: Grants) -> str:
     inherited = [path for path in os.get_exec_path() if os.path.isabs(path) and grants.covers(path)]
     directories = [os.path.dirname(python()), *inherited, "/usr/local/bin", "/usr/bin", "/bin"]
     return ":".join(dict.fromkeys(directories))
+
+
+def _premises() -> object:
+    """All that grants depend on, apart from what is on the disk."""
+    prefixes = sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix
+    return prefixes, python(), site_directories(), cache_directory(), _private_directories()
+
+
+def _changed_at(directory: str) -> int | None:
+    try:
+        return os.stat(directory).st_ctime_ns
+    except OSError:
+        return None
 
 
 def _system_paths(network: bool) -> list[str]:

@@ -71,7 +71,7 @@ class LocalSandbox:
         self._supervisor: subprocess.Popen[bytes] | None = None  # if it is this process's child
 
     async def start(self, parent: warm.Parent | None) -> "LocalSandbox":
-        self.has_guest_code = parent is not None
+        self._parent, self.has_guest_code = parent, parent is not None
         self._root = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-rlm-"))
         self.id = f"local-{os.path.basename(self._root).removeprefix('sandbox-rlm-')}"
         try:
@@ -159,7 +159,9 @@ class LocalSandbox:
         layers = self.layer_directory = new_layer_directory(self.id) or f"{self._root}/layers"
         os.makedirs(layers, exist_ok=True)
         bytecode = bytecode_directory()
-        grants = policy.Grants(network, cached=filter(None, (layers, bytecode)))
+        grants = (self._parent.grants(network) if self._parent else policy.Grants(network)).with_cached(
+            layers, bytecode
+        )
         env = policy.guest_environment(directory, self._memory_mb, grants, self._spec.env, bytecode)
         caps = self._memory_mb << 20, self._scratch_mb << 20
         mounts = tuple(self._link_mounts())

@@ -15,17 +15,13 @@ import sys
 import time
 
 from sandbox_rlm.backends.local import disk, scratch
-from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, Plan, kill, watch_exit
+from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, Plan, Start, kill, watch_exit
 from sandbox_rlm.backends.local.proof import REFUSED, Decoys, refusal
 
 if sys.platform == "darwin":
     from sandbox_rlm.backends.local import macos as system
 else:
     from sandbox_rlm.backends.local import linux as system
-
-TYPE_CHECKING = False  # `typing` takes too long to import
-if TYPE_CHECKING:
-    from sandbox_rlm.backends.local.parent import Heritage
 
 _NO_NAMESPACES = b"no namespaces"
 _SECONDS_BETWEEN_MEMORY_CHECKS = 0.25
@@ -35,8 +31,8 @@ _NO_ROOM, _STILL_WRITING = _signal.SIGUSR1, _signal.SIGVTALRM
 _SECONDS_TO_DIE = 0.05
 
 
-def supervise(root: str, host: int, control: int, heritage: "Heritage | None" = None) -> None:
-    """With a `heritage`, this process is a fork of the warm parent. Otherwise it is the host's child."""
+def supervise(root: str, host: int, control: int, host_exit: int | None = None, start: Start | None = None) -> None:
+    """The last two are for a fork of the warm parent. Without them, this process is the host's child."""
     # A SIGTERM sent to every Python must not stop the cleaning up.
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     for number in (_signal.SIGCHLD, _signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT):
@@ -46,12 +42,11 @@ def supervise(root: str, host: int, control: int, heritage: "Heritage | None" = 
     os.close(inherited)
     plan = None
     try:
-        endings = [control, heritage.host_exit if heritage else watch_exit(host)]
-        is_host = heritage or os.getppid() == host  # If the host has died, its id may be another's by now.
+        endings = [control, host_exit or watch_exit(host)]
+        is_host = host_exit or os.getppid() == host  # If the host has died, its id may be another's by now.
         if is_host and select.select(endings, [], [])[0] == [control] and os.read(control, 1) == START:
             plan = Plan.load(root)
-            if heritage:
-                plan.execute, plan.inherited = heritage.execute, heritage.size
+            plan.start = start or plan.start
             _mark_as_in_use(plan.layers)
             os.write(control, _run(plan, endings, outsiders=[os.getpid(), os.getppid(), host]))
             select.select(endings, [], [])

@@ -39,11 +39,12 @@ _INHERITED = re.compile(r"^(?:Umask|[UG]id|Groups|SigIgn|Cap|NoNewPrivs|Seccomp|
 
 
 class Parent:
-    """The host's end of one. `_Parents` holds its lock for all but `fork`."""
+    """The host's end of one. Any thread may call `grants` and `fork`. The rest needs the lock of `_Parents`."""
 
     def __init__(self, launcher: str, libraries: list[str], memory_mb: int) -> None:
         self.libraries = libraries
         self.is_ready = False
+        self._grants: dict[bool, policy.Grants] = {}
         self._root = new_layer_directory(f"warm-{uuid.uuid4().hex}") or tempfile.mkdtemp(prefix="sandbox-rlm-")
         with ExitStack() as on_failure:
             on_failure.callback(scratch.remove, self._root)
@@ -71,7 +72,7 @@ class Parent:
     def _prepare(self, memory_mb: int) -> None:
         scratch.lay_out(self._root)
         bytecode = bytecode_directory()
-        grants = policy.Grants(network=False, cached=filter(None, [bytecode]))
+        grants = self.grants(network=False).with_cached(bytecode)
         directory = scratch.guest_directory(self._root)
         self._env = policy.guest_environment(directory, memory_mb, grants, {"PYTHONHASHSEED": "0"}, bytecode)
         del self._env["SLURM_MEM_PER_NODE"]  # It follows each sandbox's cap, and nothing reads it at import.
@@ -94,6 +95,13 @@ class Parent:
             return False
         # The limit on one process is raised by what it inherits, and must stay below the one on the whole sandbox.
         return not (self.libraries and spec.has_packages) and self._size <= (memory_mb << 20) // 4
+
+    def grants(self, network: bool) -> policy.Grants:
+        """A cold start works these out while its Python starts. A warm one has no such wait, so they are kept."""
+        grants = self._grants.get(network)
+        if not (grants and grants.is_current()):
+            grants = self._grants[network] = policy.Grants(network)
+        return grants
 
     def fork(self, descriptors: Sequence[int]) -> None:
         """Ask for a supervisor, which answers on its own channel."""
