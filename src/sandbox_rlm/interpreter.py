@@ -7,13 +7,13 @@ import os
 import unicodedata
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
 from dspy.utils import callback
 
 from . import backends
-from .configurable import Arguments, Configurable, constructor_like
+from .configurable import Arguments, Configurable, SuperserveArguments, constructor_like, factory_like
 from .errors import Ended, StepFailed
 from .factories import Turn
 from .options import OPTION_NAMES, check_tools
@@ -51,6 +51,7 @@ class SandboxInterpreter(Configurable):
         output_fields: list[dict[str, Any]] | None = None,
         **options: Any,
     ) -> None:
+        """Make an interpreter with these options. Its sandbox starts when it is first needed."""
         check_tools(tools)
         self.tools = dict(tools or {})
         self.output_fields = output_fields
@@ -279,6 +280,15 @@ class SuperserveInterpreter(SandboxInterpreter):
 
     backend = _only_backend = "superserve"
     _aliases: ClassVar[Mapping[str, str]] = {"from_template": "template", "step_timeout": "execution_timeout"}
+
+    if TYPE_CHECKING:
+
+        @constructor_like(SuperserveArguments)
+        def __init__(self) -> None: ...
+
+        @factory_like(SuperserveArguments)
+        @classmethod
+        def factory(cls) -> Any: ...
 
 
 def _check_names(kind: str, names: Iterable[object], taken: Iterable[str]) -> None:
