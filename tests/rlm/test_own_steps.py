@@ -4,7 +4,7 @@ import pytest
 from dspy import CodeExecutionError
 
 from sandbox_rlm import SandboxInterpreter
-from tests.support import error_of, run_rlm, soon
+from tests.support import error_of, needs_dspy_35, run_rlm, soon
 
 
 def test_a_step_from_a_subclasss_start_gives_its_result_and_runs_once():
@@ -20,6 +20,17 @@ def test_a_step_from_a_subclasss_start_gives_its_result_and_runs_once():
     result = run_rlm("n -> answer", lambda: Greeting(files={"given": b""}), *steps, n=1)
     assert (results, result.answer) == (["42"], "once")
     assert "<step 1>" in result.trajectory[0]["output"] and "'given'" in result.trajectory[0]["output"]
+
+
+@needs_dspy_35
+def test_a_subclass_that_starts_before_dspy_has_added_its_tools():
+    class Early(SandboxInterpreter):
+        def provide_dspy(self):
+            self.start()
+
+    factory = Early.factory(packages=["numpy"])
+    result = run_rlm("n -> answer: dict", factory, "import dspy, numpy", "SUBMIT({'n': numpy.int64(3)})", n=1)
+    assert result.answer == {"n": 3}
 
 
 def test_the_first_step_can_be_interrupted_after_a_subclasss_own():

@@ -69,6 +69,7 @@ class Call:
     def find(tools: Mapping[str, Function], known: "Call | None") -> "Call | None":
         """The call that gave an interpreter these tools, or None if the user's own code is driving it."""
         if known and (known._is_nested or tools.get(known._dspys_tool[0]) == known._dspys_tool[1]):
+            known.bridge = known.bridge or Bridge.behind(tools)  # a subclass may start before DSPy has added its tools
             return known
         return Call(tools, _running_forward()) if any(map(is_dspys, tools.values())) else None
 
@@ -210,7 +211,7 @@ class Call:
 
     def _is_setup(self, step: Step) -> bool:
         if step.code == _OWN_IMPORT and not step.variables:
-            return self._last_step_was_setup and not self._is_prepared
+            return self._last_step_was_setup and not self._is_introduced
         if step.fields is None:  # Flex passes its inputs under such a name too
             return "__dspy_spec" in step.variables
         return any(name.startswith("_") for name in step.variables)
