@@ -123,12 +123,24 @@ def test_a_value_that_cannot_be_read_is_named_and_costs_no_other(state):
         import fractions, types, sys
         class Gone: pass
         Gone.__module__ = "fractions"; fractions.Gone = Gone  # as a class that the next version of a library lacks
-        before = [1]; odd = Gone(); holder = {"before": before, "odd": odd}; after = [2]
+        rows = [1]; odd = Gone(); holder = {"rows": rows, "odd": odd}; after = [2]
         del Gone
     """
     run(local(), state, code)
     assert "Lost, so make them again: odd, holder." in news(local(), state)
-    assert run(local(), state, "before, after") == ([1], [2])
+    assert run(local(), state, "rows, after") == ([1], [2])
+
+
+def test_polars_and_arrow_tables_and_parts_of_them_carry_over(state):
+    make = """
+        import polars as pl, pyarrow as pa
+        frame, table = pl.DataFrame({"n": range(50_000)}), pa.table({"n": range(50_000)})
+        top, column, plan = frame[:2], table["n"][:2], frame.lazy()
+    """
+    run(local(), state, make)
+    assert "again: plan." in news(local(), state)
+    found = run(local(), state, "len(frame), len(table), top['n'].to_list(), column.to_pylist()")
+    assert found == (50_000, 50_000, [0, 1], [0, 1])
 
 
 def test_tables_do_not_depend_on_each_other(state):

@@ -19,7 +19,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import IO
 
 from ..connection import Connection
-from ..errors import Ended
+from ..errors import Ended, some_of
 from ..protocol.limits import MAX_OUTPUT_BYTES, KiB, MiB
 from ..protocol.listing import FILE, FOLDER, LINK, Part
 from ..protocol.stream import ProtocolError
@@ -94,7 +94,7 @@ def send_selected(
                 contents[top] = source
                 continue
             held_back |= {joined(top, item.name): item.held_back for item in source if item.held_back}
-            if names := some_of(joined(top, item.name) for item in source if item.is_committed_credential):
+            if names := some_of(repr(joined(top, item.name)) for item in source if item.is_committed_credential):
                 logger.warning("Sent to the sandbox as committed, though they look like credentials: %s.", names)
             contents |= {joined(top, item.name): item for item in with_clones(source, clones) if item.is_sent}
         size = sum(len(each) if isinstance(each, bytes) else each.size for each in contents.values())
@@ -110,12 +110,6 @@ def send_parts(parts: Iterable[tuple[Part, bytes]], size: int, connection: Conne
     delivery = _Delivery(connection, until)
     delivery.check_room(size)
     delivery.deliver(parts)
-
-
-def some_of(names: Iterable[str], most: int = 5) -> str:
-    names = list(names)
-    rest = f" and {len(names) - most} more" if names[most:] else ""
-    return ", ".join(f"{name!r:.200}" for name in names[:most]) + rest
 
 
 def read(path: str, connection: Connection) -> bytes:

@@ -14,12 +14,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..connection import Connection
+from ..errors import some_of
 from ..protocol.limits import MAX_OUTPUT_BYTES, MAX_OUTPUT_FILES, MiB
 from ..protocol.listing import FILE, FOLDER, LINK, UNFINISHED, UNUSABLE, WHOLE, Entry, Listing, is_inner_link
 from ..protocol.stream import ProtocolError
 from ..telemetry import logger
 from . import git_folders
-from .files import Span, read_spans, some_of
+from .files import Span, read_spans
 from .sources import joined
 from .uploads import PIECE
 
@@ -88,7 +89,8 @@ class Mirror:
                 self._remove(name)
         self._screened = screened
         if left_out := sorted(screened.left_out - before.left_out):
-            logger.warning("Not copied from the sandbox, since git could be made to run code: %s.", some_of(left_out))
+            names = some_of(map(repr, left_out))
+            logger.warning("Not copied from the sandbox, since git could be made to run code: %s.", names)
         stale = [name for name, source in wanted.items() if not self.has(name, listing[source])]
         stale.sort(key=lambda name: (name in screened.rewritten, name))
         until = self._connection.deadline()
@@ -119,28 +121,32 @@ class Mirror:
         paths = {name: joined(self._source, sources[name]) for name, entry in batch.items() if entry.has_contents}
         spans: list[Span] = [(path, 0, min(batch[name].size, PIECE)) for name, path in paths.items()]
         starts = dict(zip(paths, read_spans(spans, self._connection, until) if spans else [], strict=True))
+        for folder in {name.rpartition("/")[0] for name in batch}:
+            if not folder or self._has_folder(folder):  # the user may have deleted it
+                (self.target / folder).mkdir(parents=True, exist_ok=True)
         for name, entry in batch.items():
             target, folder = self.target / name, name.rpartition("/")[0]
-            folder_is_taken = folder and not (folder in self._saved and self._saved[folder].kind == FOLDER)
             # Only the disk knows which names it takes to be the same.
-            if folder_is_taken or (name not in self._saved and os.path.lexists(target)):
+            if (folder and not self._has_folder(folder)) or (name not in self._saved and os.path.lexists(target)):
                 raise OSError(errno.EEXIST, _NAME_TAKEN)
             self._saved.setdefault(name, Entry(entry.kind, size=-1))
-            target.parent.mkdir(parents=True, exist_ok=True)
             if entry.kind == FOLDER:
-                target.mkdir(exist_ok=True)
+                target.mkdir(parents=True, exist_ok=True)
                 self._saved[name] = entry
             elif entry.kind == LINK:
                 target.unlink(missing_ok=True)
                 target.symlink_to(entry.link)
                 self._saved[name] = entry
             else:
-                checksum = self._write(name, entry, starts[name], paths[name], until)
+                checksum = self._write(name, target, entry, starts[name], paths[name], until)
                 self._saved[name] = entry._replace(checksum=checksum)
 
-    def _write(self, name: str, entry: Entry, start: bytes, source: str, until: float) -> int:
-        target, mode = self.target / name, 0o777 if entry.is_executable else 0o666
-        partial, checksum = target.with_name(f".partial-{uuid.uuid4().hex}"), zlib.crc32(start)
+    def _has_folder(self, name: str) -> bool:
+        return name in self._saved and self._saved[name].kind == FOLDER
+
+    def _write(self, name: str, target: Path, entry: Entry, start: bytes, source: str, until: float) -> int:
+        mode = 0o777 if entry.is_executable else 0o666
+        partial, checksum = os.path.join(os.path.dirname(target), f".partial-{uuid.uuid4().hex}"), zlib.crc32(start)
         try:
             with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
                 file.write(start)
@@ -151,10 +157,11 @@ class Mirror:
             if entry.kind in WHOLE and entry.checksum not in (None, checksum):
                 raise OSError(errno.EBUSY, "it changed while it was being copied")
             if name in self._screened.rewritten:
-                git_folders.rewrite(partial, target)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+                git_folders.rewrite(Path(partial), target)
+            os.replace(partial, target)
+        except BaseException:
+            Path(partial).unlink(missing_ok=True)
+            raise
         return checksum
 
 

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 from ..connection import Connection
+from ..errors import some_of
 from ..protocol.listing import FILE, FOLDER, UNUSABLE, Listing
 from ..telemetry import logger
-from .files import some_of
 from .mirror import Mirror, Problems, ask_for_listing, describe, unfinished_in
 from .sources import joined
 
@@ -78,7 +78,7 @@ class Outputs:
         self._before_death, self._fingerprint = self.listing, -1
 
     def doubts(self) -> str:
-        return f"{some_of(f'outputs/{name}' for name in self._doubtful)} {_CUT_SHORT}" if self._doubtful else ""
+        return f"{some_of(repr(f'outputs/{name}') for name in self._doubtful)} {_CUT_SHORT}" if self._doubtful else ""
 
     def warn_of_losses(self) -> None:
         """A call can end with no SUBMIT to refuse, as when it runs out of steps."""
@@ -86,7 +86,7 @@ class Outputs:
             return
         if self._problems:
             logger.warning("%s", describe(self._problems, "outputs"))
-        if names := [f"{name}.unfinished" for name in unfinished_in(self.listing)]:
+        if names := [repr(f"{name}.unfinished") for name in unfinished_in(self.listing)]:
             logger.warning("The code never finished writing %s, in %s.", some_of(names), self.directory)
         if self._doubtful:
             logger.warning("%s", self.doubts())

@@ -58,13 +58,16 @@ class Files:
     def stage(self, staging: str, parts: list[list[Any]], pieces: list[str], then_place: bool) -> None:
         """Write parts below the folder `staging`. A new worker can repeat this, or `place`, from any point."""
         states: dict[str, State] = {}
+        made: set[str] = set()
         contents = self._inbox.open(pieces)
         os.close(os.open(self.root, os.O_RDONLY))  # with no descriptor to spare, `abandon` could not clear up
         for part in map(Part._make, parts):
             path = os.path.normpath(os.path.join(self.root, staging, part.name))
-            if not part.offset and (os.path.islink(path) or os.path.isfile(path)):
+            if not part.offset and os.path.lexists(path) and (os.path.islink(path) or os.path.isfile(path)):
                 os.unlink(path)
-            os.makedirs(path if part.kind == FOLDER else os.path.dirname(path), exist_ok=True)
+            if (folder := path if part.kind == FOLDER else os.path.dirname(path)) not in made:
+                os.makedirs(folder, exist_ok=True)
+                made.add(folder)
             if part.kind == LINK:
                 os.symlink(part.link, path)
             elif part.kind == FILE:

@@ -6,7 +6,7 @@ and release of this package may all differ. So:
 
 - Each variable has a pickle to itself, and one that cannot be read costs no other. Only variables that share something
   which can be changed in place are pickled together, so that two names for one list stay one list. In such a group
-  those that need the fewest libraries come first.
+  those that need the fewest libraries come first, and a part before its whole, since reading ends at a failure.
 - No pickle names a module of ours, and paths in the working directory are stored relative to it.
 - What the `setup` option defined, and nothing has changed since, is left out. The next sandbox runs its own.
 - The memory of a large array is a file of its own, so that it hashes the same whatever is pickled around it.
@@ -268,7 +268,9 @@ def _groups(trials: dict[str, _Trial]) -> list[list[str]]:
                 joined = groups[other] + groups[name]
                 groups.update(dict.fromkeys(joined, joined))
     distinct = {id(group): group for group in groups.values()}.values()
-    return [sorted(group, key=lambda name: (len(trials[name].libraries), name)) for group in distinct]
+    return [
+        sorted(group, key=lambda name: (len(trials[name].libraries), trials[name].size, name)) for group in distinct
+    ]
 
 
 def _relative(path: str, root: str) -> str | None:
