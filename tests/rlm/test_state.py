@@ -131,6 +131,17 @@ def test_a_value_that_cannot_be_read_is_named_and_costs_no_other(state):
     assert run(local(), state, "rows, after") == ([1], [2])
 
 
+def test_a_missing_library_does_not_cost_a_value_that_shares_a_list_with_its_object(state):
+    code = """
+        import dateutil, numpy
+        dateutil.Gone = type("Gone", (), {"__module__": "dateutil"})
+        rows = [1]; odd = [rows, dateutil.Gone()]; other = [rows, numpy.arange(100)]
+    """
+    run(local(), state, code)
+    assert "came from: other. Lost, so make them again: odd." in news(local(), state)
+    assert run(local(), state, "rows, other[0], len(other[1])") == ([1], [1], 100)
+
+
 def test_polars_and_arrow_tables_and_parts_of_them_carry_over(state):
     make = """
         import polars as pl, pyarrow as pa

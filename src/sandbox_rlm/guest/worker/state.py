@@ -7,6 +7,7 @@ and release of this package may all differ. So:
 - Each variable has a pickle to itself, and one that cannot be read costs no other. Only variables that share something
   which can be changed in place are pickled together, so that two names for one list stay one list. In such a group
   those that need the fewest libraries come first, and a part before its whole, since reading ends at a failure.
+  One that comes after a library which it does not need itself also has a spare pickle of its own.
 - No pickle names a module of ours, and paths in the working directory are stored relative to it.
 - What the `setup` option defined, and nothing has changed since, is left out. The next sandbox runs its own.
 - The memory of a large array is a file of its own, so that it hashes the same whatever is pickled around it.
@@ -86,9 +87,14 @@ class Variables:
                 del variables[first]
             elif trial := self._try({name: plain[name] for name in names}, budget) if names[1:] else alone[first]:
                 groups[first] = names, trial
-        fitting = set(smallest_that_fit({first: trial.size for first, (_, trial) in groups.items()}, budget))
+        sizes = {
+            first: trial.size + sum(alone[name].size for name in _needing_spares(names, alone))
+            for first, (names, trial) in groups.items()
+        }
+        fitting = set(smallest_that_fit(sizes, budget))
         kept = [group for first, group in groups.items() if first in fitting]
-        for number, (names, _) in enumerate(kept):
+        spares = [name for names, _ in kept for name in _needing_spares(names, alone)]
+        for number, names in enumerate([*(names for names, _ in kept), *([name] for name in spares)]):
             self._write(number, [plain[name] for name in names])
         saved = {name: plain[name] for names, _ in kept for name in names}
         with_root = [name for name in saved if alone[name].names_the_root]
@@ -96,6 +102,7 @@ class Variables:
         index = {
             "names": [name for name, value in variables.items() if not self._checkpoint.is_lent(name, value)],
             "groups": [names for names, _ in kept],
+            "spares": spares,
             "libraries": sorted({library for _, trial in kept for library in trial.libraries}),
             "detached": self._checkpoint.detached(saved, {k: v for _, trial in kept for k, v in trial.arrays.items()}),
             "imports": {name: [*found, self._relative(found.file() or "")] for name, found in imports.items()},
@@ -131,6 +138,11 @@ class Variables:
             with contextlib.suppress(Exception):  # those before the one at fault are kept
                 for name, value in self._read(number, group):
                     values[name] = value
+        for number, name in enumerate(index["spares"], len(index["groups"])):
+            with contextlib.suppress(Exception):
+                if name not in values:
+                    values.update(self._read(number, [name]))
+                    index["detached"].append(name)
         has_moved = index["root"] != digest_of(os.fsencode(self._root))
         return self._checkpoint.assign(index["names"], values, index["detached"]) | {
             "moved": [name for name in index["with_root"] if has_moved and name in values]
@@ -271,6 +283,14 @@ def _groups(trials: dict[str, _Trial]) -> list[list[str]]:
     return [
         sorted(group, key=lambda name: (len(trials[name].libraries), trials[name].size, name)) for group in distinct
     ]
+
+
+def _needing_spares(group: list[str], trials: dict[str, _Trial]) -> Iterator[str]:
+    earlier: set[str] = set()
+    for name in group:
+        if earlier - trials[name].libraries:
+            yield name
+        earlier |= trials[name].libraries
 
 
 def _relative(path: str, root: str) -> str | None:
