@@ -1,10 +1,12 @@
 """What the examples share: their options, the choice of model, and ending cleanly."""
 
 import argparse
+import io
 import re
 import sys
 import textwrap
 from collections.abc import Callable
+from typing import cast
 
 import dspy
 from dspy.lm15 import Message, Response, Usage
@@ -18,7 +20,7 @@ class Script(BaseCallback):
     `steps` maps each step's plan to its code, and `reply` answers `llm_query`. DSPy uses it as an LM's engine.
     """
 
-    def __init__(self, steps: dict[str, str], reply: Callable[[str], str] | None = None):
+    def __init__(self, steps: dict[str, str], reply: Callable[[str], str] = str):
         self._steps, self._reply = list(steps.items()), reply
         self._failure = None
 
@@ -39,7 +41,8 @@ class Script(BaseCallback):
         plan, code = self._steps[number - 1]
         plan_field = "plan" if "`plan`" in instructions else "reasoning"  # DSPy 3.5 renamed it
         # DummyLM writes the fields in whichever format DSPy's adapter expects.
-        return DummyLM([{plan_field: plan, "code": textwrap.dedent(code).strip()}])(plan)[0]
+        [text] = cast("list[str]", DummyLM([{plan_field: plan, "code": textwrap.dedent(code).strip()}])(plan))
+        return text
 
 
 def using_model(model: str | None, script: Script):
@@ -52,7 +55,7 @@ def using_model(model: str | None, script: Script):
     return dspy.context(lm=dspy.LM("scripted", engine=script, cache=False, num_retries=0), callbacks=[script])
 
 
-def argument_parser(description: str) -> argparse.ArgumentParser:
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", metavar="PROVIDER/NAME", help="a model that dspy.LM knows (default: a script)")
     parser.add_argument(
@@ -70,7 +73,8 @@ def inert(text: object) -> str:
 
 def run(main: Callable[[], int | None]) -> None:
     """Exit with the status that `main` returns. A failure that the user can mend is a message, not a traceback."""
-    sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main())
     except (dspy.DSPyError, OSError, ValueError) as error:
