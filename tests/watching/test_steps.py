@@ -98,8 +98,9 @@ def test_a_call_that_fails_outside_a_step(watched, server):
 
 
 @once
-def test_a_callback_that_raises_ends_nothing(watched, caplog):
-    assert watched.run("n", "SUBMIT('yes')", on_step=lambda step: 1 / 0).answer == "yes"
+@pytest.mark.parametrize("callback", [lambda step: 1 / 0, sys.exit], ids=["error", "exit"])
+def test_a_callback_that_raises_ends_nothing(watched, caplog, callback):
+    assert watched.run("n", "SUBMIT('yes')", on_step=callback).answer == "yes"
     assert caplog.text.count("on_step raised") == 1 and len(watched.calls()[0].steps) == 2
 
 

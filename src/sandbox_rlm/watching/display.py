@@ -183,6 +183,8 @@ class _Page:
         with self._console:  # as one write, or one output of a notebook's cell
             for part, is_fitted in self._parts:
                 self._console.print(part, soft_wrap=not is_fitted)
+            if self.is_notebook:
+                self._console.line()  # or Jupyter clips the underscores in the last line
 
     def _safe(self, text: str) -> str:
         encoding = self._console.encoding

@@ -22,6 +22,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
+from pathlib import PurePath
 from typing import Any
 
 from dspy import CodeExecutionError, CodeInterpreterError, FinalOutput
@@ -220,7 +221,7 @@ class _CallWatch:
         try:
             if self._on_step is not None:
                 self._on_step(record)
-        except Exception:
+        except (Exception, SystemExit):  # rich exits when stdout is a closed pipe
             if not self._has_warned:
                 logger.warning("on_step raised. The call goes on.", exc_info=True)
             self._has_warned = True
@@ -346,7 +347,7 @@ class _Previews(reprlib.Repr):
         if is_a(value, "pandas", "DataFrame"):
             with contextlib.suppress(Exception):
                 return self._opening(f"{len(value):,} rows\n{value.head().to_string(max_cols=20)}")
-        return self._opening(value) if isinstance(value, str) else self.repr(value)
+        return self._opening(str(value)) if isinstance(value, (str, PurePath)) else self.repr(value)
 
     def _opening(self, text: str) -> str:
         """Much more than any preview shows, so that a key which begins in the part shown is found whole."""
