@@ -27,7 +27,7 @@ def test_a_copy_installed_from_a_wheel_or_a_git_url_works(tmp_path):
     for url, backend in ((wheel, "e2b"), (git_url, "local")):
         run(tool, "pip", "install", "--python", "env", f"sandbox-rlm[examples,e2b] @ {url}", cwd=tmp_path)
         output = run(tmp_path / "env/bin/python", "examples/service_logs.py", "--backend", backend, cwd=tmp_path)
-        assert "This matches what was generated" in output
+        assert "Answer: search starts failing at line 11242" in output
         assert "All checks that apply passed" in run(tmp_path / "env/bin/sandbox-rlm", "doctor", cwd=tmp_path)
         assert list(tmp_path.glob("env/lib/*/site-packages/sandbox_rlm/py.typed"))
         run(tool, "pip", "uninstall", "--python", "env", "sandbox-rlm", cwd=tmp_path)
