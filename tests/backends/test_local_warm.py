@@ -187,9 +187,9 @@ class TestWithEveryLibrary:
         with local() as cold:
             assert box(textwrap.dedent(code)) == cold(textwrap.dedent(code))
 
-    @pytest.mark.parametrize("newcomer", ["pyarrow", "dateutil", "bottleneck"])
+    @pytest.mark.parametrize("newcomer", ["numpy", "pyarrow", "dateutil", "bottleneck"])
     def test_a_package_that_arrives_later_is_the_one_that_libraries_use(self, box, newcomer):
-        """The first two replace what pandas imported in the parent. The last one it looked for and did not find."""
+        """The first three replace what pandas imported in the parent. The last one it looked for and did not find."""
         box(IS_INHERITED)
         code = f"""
             import importlib, os, shutil, sys

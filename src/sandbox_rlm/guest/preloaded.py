@@ -135,10 +135,15 @@ def _load_from_copy(loader: Any) -> None:
     create = loader.create_module
 
     def create_module(spec: ModuleSpec) -> Any:
+        import ctypes
+        import pathlib
         import shutil
         import tempfile
 
         with tempfile.TemporaryDirectory() as directory:
+            if spec.name == "pyarrow.lib":  # Its helper library is still bound to the parent's numpy.
+                for helper in sorted(pathlib.Path(loader.path).parent.glob("libarrow_python.so*"))[:1]:
+                    ctypes.CDLL(shutil.copy(helper, directory), ctypes.RTLD_GLOBAL)
             return create(ModuleSpec(spec.name, loader, origin=shutil.copy(loader.path, directory)))
 
     loader.create_module = create_module
