@@ -89,6 +89,8 @@ class _Finder:
     def _give_up_the_outdated(self) -> None:
         """Only the libraries' needs are known, so any other package stays only if a current library needs it."""
         kept = {name for each in LIBRARIES.keys() & self._found if self._is_current(each) for name in self._found[each]}
+        if "matplotlib" in self._hidden.keys() - kept:
+            _forget_pybind11()
         for package in self._hidden.keys() - kept:
             self._given_up |= {vars(module).get("__file__"): module for module in self._hidden.pop(package).values()}
 
@@ -129,6 +131,18 @@ def _own_file(name: str) -> str | None:
 def _origin(package: str) -> str | None:
     spec = PathFinder.find_spec(package)
     return spec.origin if spec else None
+
+
+def _forget_pybind11() -> None:
+    """matplotlib's compiled modules are made with it, and it would answer their second import with the first."""
+    import builtins
+    import ctypes
+
+    interpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", ctypes.pythonapi))()
+    get_state = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("PyInterpreterState_GetDict", ctypes.pythonapi))
+    for state in (ctypes.cast(get_state(interpreter), ctypes.py_object).value, vars(builtins)):  # by its version
+        for key in [key for key in state if str(key).startswith("__pybind11")]:
+            state[f"_given_up{key}"] = state.pop(key)
 
 
 def _load_from_copy(loader: Any) -> None:
