@@ -1,11 +1,14 @@
 """Making the local launcher meet the kernel as it is elsewhere, and choosing how local sandboxes start."""
 
 import contextlib
+import shlex
+import sys
 import time
 from pathlib import Path
 
 import psutil
 
+import sandbox_rlm
 from sandbox_rlm.backends.local import sandbox, warm
 
 NO_NAMESPACES = "seccomp.install(seccomp.always(seccomp.DENY, 'unshare'))"
@@ -18,6 +21,15 @@ def patch_launcher(monkeypatch, directory, code):
     launcher = directory / "launch.py"
     launcher.write_text(source.replace("    from sandbox_rlm", f"    {_IMPORTS}; {code}\n    from sandbox_rlm", 1))
     monkeypatch.setattr(sandbox, "_LAUNCHER", str(launcher))
+
+
+def imitating_macos(directory):
+    """The code for `patch_launcher` that has it run under the imitation in darwin.py."""
+    script, sandbox_exec = str(Path(__file__).with_name("darwin.py")), directory / "sandbox-exec"
+    command = shlex.join([sys.executable, "-I", "-S", script, sandbox_rlm.__path__[0]])
+    sandbox_exec.write_text(f'#!/bin/sh\nexec {command} "$@"')
+    sandbox_exec.chmod(0o755)
+    return f"__import__('runpy').run_path({script!r})['imitate']({str(sandbox_exec)!r})"
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@ import errno
 import os
 import pickle
 import platform
-import shlex
 import signal
 import socket
 import subprocess
@@ -26,7 +25,7 @@ from sandbox_rlm.backends.local import LocalBackend, disk, landlock, macos, poli
 from sandbox_rlm.backends.local.plan import Plan
 from sandbox_rlm.guest.worker import writers
 from tests.backends import darwin
-from tests.backends.kernels import NO_NAMESPACES, patch_launcher, starting, supervisor_of
+from tests.backends.kernels import NO_NAMESPACES, imitating_macos, patch_launcher, starting, supervisor_of
 from tests.support import error_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests stand in for other kernels with seccomp")
@@ -132,11 +131,7 @@ def namespaces():
 
 @pytest.fixture
 def imitation(tmp_path):
-    sandbox_exec = tmp_path / "sandbox-exec"
-    command = shlex.join([sys.executable, "-I", "-S", darwin.__file__, sandbox_rlm.__path__[0]])
-    sandbox_exec.write_text(f'#!/bin/sh\nexec {command} "$@"')
-    sandbox_exec.chmod(0o755)
-    return f"__import__('runpy').run_path({darwin.__file__!r})['imitate']({str(sandbox_exec)!r})"
+    return imitating_macos(tmp_path)
 
 
 @pytest.fixture
@@ -687,7 +682,7 @@ class TestUpload:
             """
             async with started(code) as guest:
                 directory = await guest.first_line()
-                os.link(secret, f"{directory}/hard")
+                os.link(secret, f"{guest.box._root}/guest/tmp/hard")
                 for path in (f"{directory}/out/secret", f"{directory}/fifo/x", f"{directory}/../../x", str(secret)):
                     with pytest.raises(BackendError):
                         await guest.box.upload(path, b"new")
@@ -832,7 +827,7 @@ class TestDisk:
                     await guest.box.upload(f"{directory}/{name}", bytes(2**22))
                 with pytest.raises(DiskFull, match="scratch_mb"):
                     await guest.box.upload(f"{directory}/c", bytes(2**22))
-                os.remove(f"{directory}/a")
+                os.remove(f"{guest.box._root}/guest/work/a")
                 await guest.box.upload(f"{directory}/c", bytes(2**22))
 
         asyncio.run(main())
@@ -931,7 +926,7 @@ assert os.listdir("/proc/self/fd") == before
 
     @pytest.mark.parametrize("ordinary_user", [False, True])
     @pytest.mark.parametrize("deny_namespaces", [False, True])
-    def test_killing_the_host_cleans_up_though_its_fork_lives(self, scratch, ordinary_user, deny_namespaces):
+    def test_killing_the_host_cleans_up_though_its_fork_lives(self, scratch, request, ordinary_user, deny_namespaces):
         options = {}
         if ordinary_user:
             if os.getuid() != 0 or not os.path.exists("/usr/bin/python3"):
@@ -943,6 +938,10 @@ if {deny_namespaces}:
     from sandbox_rlm.guest import seccomp
     {NO_NAMESPACES}
     do(box.close())
+    box = do(LocalBackend().create(Spec(None, False, {{}}, 60, {{}})))
+while {request.node.callspec.params["starts"] == "warm"} and not box.has_guest_code:
+    do(box.close())
+    time.sleep(0.05)
     box = do(LocalBackend().create(Spec(None, False, {{}}, 60, {{}})))
 assert start({STRAYS!r}) == "ready"
 print(os.fork() or os._exit(len(os.read(0, 1))))

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import socket
 import sys
 import tempfile
@@ -10,10 +9,8 @@ import textwrap
 
 import pytest
 
-import sandbox_rlm
 from sandbox_rlm.backends import BackendError, LocalBackend, Mount, Spec
-from tests.backends import darwin
-from tests.backends.kernels import NO_NAMESPACES, patch_launcher, starting
+from tests.backends.kernels import NO_NAMESPACES, imitating_macos, patch_launcher, starting
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests stand in for other kernels with seccomp")
 
@@ -65,14 +62,6 @@ assert fails(os.chmod, file, 0o600) and fails(os.utime, file, (0, 0)) and fails(
 """
 
 
-def imitation(directory):
-    sandbox_exec = directory / "sandbox-exec"
-    command = shlex.join([sys.executable, "-I", "-S", darwin.__file__, sandbox_rlm.__path__[0]])
-    sandbox_exec.write_text(f'#!/bin/sh\nexec {command} "$@"')
-    sandbox_exec.chmod(0o755)
-    return f"__import__('runpy').run_path({darwin.__file__!r})['imitate']({str(sandbox_exec)!r})"
-
-
 @pytest.fixture(autouse=True, params=["cold", "warm"])
 def starts(request, monkeypatch):
     with starting(monkeypatch, request.param):
@@ -82,7 +71,7 @@ def starts(request, monkeypatch):
 @pytest.fixture(params=MODES)
 def mode(request, monkeypatch, tmp_path):
     patch_launcher(
-        monkeypatch, tmp_path, imitation(tmp_path) if request.param == "macOS" else MODES[request.param] or "0"
+        monkeypatch, tmp_path, imitating_macos(tmp_path) if request.param == "macOS" else MODES[request.param] or "0"
     )
     if request.param != "macOS" and "no namespaces" not in request.param and run("print(os.getpid())") != "2\n":
         pytest.skip("this machine denies user namespaces")
@@ -181,7 +170,7 @@ def test_macos_refuses_to_start_if_its_profile_hides_nothing(data, monkeypatch, 
         "lambda plan, real=m.profile_arguments: [x.replace('(deny file-r', '(allow file-r') for x in real(plan)]"
     )
     patch_launcher(
-        monkeypatch, tmp_path, f"{imitation(tmp_path)}; m = {module}; m.profile_arguments = {without_denials}"
+        monkeypatch, tmp_path, f"{imitating_macos(tmp_path)}; m = {module}; m.profile_arguments = {without_denials}"
     )
     assert "could still read '.env' in mounts['data']" in run("print('ran')", data, hidden=(".env",))
 

@@ -81,7 +81,7 @@ class Confinement:
         limit = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         prove(plan.root, port, plan.network, plan.command[0])
-        plan.start.execute(plan.command, plan.env)
+        plan.start.execute(plan.command, namespaces.with_fixed_paths(plan) if self._isolated else plan.env)
 
     def _grants(self) -> tuple[list[str], list[str]]:
         """The readable paths and the writable ones."""

@@ -1,7 +1,9 @@
 """The optional layer on Linux: the guest's own root directory, process ids and network, where the kernel grants them.
 
 Programs forgive a missing file but not an unreadable one, so the new root holds only what the guest may use. Each
-thing keeps the path it has on the host. What a mount must hide is covered with an empty file or directory.
+thing keeps the path it has on the host, but for the sandbox's own directories, whose names are random. Those are under
+`scratch.FIXED_ROOT`, and the host's paths for them still lead there. What a mount must hide is covered with
+an empty file or directory.
 """
 
 import os
@@ -19,6 +21,7 @@ _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 # The host's /proc stays only where `mount_proc` cannot cover it: programs find themselves by /proc/self/exe.
 _FROM_THE_HOST = ("/proc", "/dev/null", "/dev/zero", "/dev/full", "/dev/tty")
+_LAYERS = f"{scratch.FIXED_ROOT}/layers"
 _DEVICE_LINKS = {
     "/dev/ptmx": "pts/ptmx",
     "/dev/fd": "/proc/self/fd",
@@ -43,6 +46,12 @@ def enter(plan: Plan) -> None:
     os.chroot(new_root)
 
 
+def with_fixed_paths(plan: Plan) -> dict[str, str]:
+    """The guest's environment in the new root. guest/worker/layers.py reads the variable that this adds."""
+    real, fixed = scratch.guest_directory(plan.root), scratch.guest_directory(scratch.FIXED_ROOT)
+    return {name: value.replace(real, fixed) for name, value in plan.env.items()} | {"SANDBOX_RLM_LAYERS": _LAYERS}
+
+
 def mount_proc() -> bool:
     """Replace /proc with one that shows only the sandbox. Containers that mask parts of theirs forbid it."""
     try:
@@ -60,15 +69,19 @@ def _fill(new_root: str, plan: Plan) -> None:
     # These come first because the scratch directory, and perhaps a virtual environment, lie under them.
     for path in scratch.TEMPORARY:
         _bind_writable(scratch.private_directory(plan.root, path), new_root + path)
-    writable = scratch.guest_directory(plan.root)
-    # The directory above scratch cannot be listed, so that `rm -rf /tmp/*` does not take the guest's work with it.
+    # The links are in a directory that cannot be listed, so that `rm -rf /tmp/*` leaves them.
     _mount_new(b"tmpfs", new_root + plan.root, _NO_DEVICES, b"mode=111")
-    _bind_writable(writable, new_root + writable)
+    for name in ("guest", "mounts"):
+        os.symlink(f"{scratch.FIXED_ROOT}/{name}", f"{new_root}{plan.root}/{name}")
+    os.mkdir(new_root + scratch.FIXED_ROOT, 0o111)
+    _bind_writable(scratch.guest_directory(plan.root), new_root + scratch.guest_directory(scratch.FIXED_ROOT))
+    _bind(plan.layers, new_root + _LAYERS)
     for path in (*_FROM_THE_HOST, *plan.readable):
         # What is there already came with a directory above it.
         if os.access(path, os.F_OK) and not os.access(new_root + path, os.F_OK):
             _bind(path, new_root + path)
-    for _, path, source, hidden in plan.mounts:
+    for _, on_host, source, hidden in plan.mounts:
+        path = scratch.FIXED_ROOT + on_host.removeprefix(plan.root)
         _bind(source, new_root + path)
         for name in hidden:
             _cover(f"{new_root}{path}/{name}", blanks=f"{new_root}{plan.root}/blanks")

@@ -12,6 +12,8 @@ import os
 import sys
 
 TEMPORARY = ("/tmp", "/var/tmp")
+# What a guest with its own root calls `<root>`. Its paths are then the same in every sandbox, as DSPy's cache needs.
+FIXED_ROOT = "/sandbox-rlm"
 SHARED_MEMORY = "/dev/shm"
 # Without a name, `git commit` fails.
 _GIT_SETTINGS = b"[user]\nname = sandbox\nemail = sandbox@localhost\n"
@@ -49,6 +51,8 @@ def lay_out(root: str) -> None:
 def write_file(root: str, path: str, data: bytes) -> None:
     """Write a new file inside the guest's directory, following no link and opening nothing the guest made."""
     top = guest_directory(root)
+    if path.startswith(f"{FIXED_ROOT}/"):
+        path = root + path.removeprefix(FIXED_ROOT)
     *parents, name = parts = path.removeprefix(f"{top}/").split("/")
     if not path.startswith(f"{top}/") or ".." in parts:
         raise PermissionError("it is outside the sandbox")
