@@ -78,13 +78,19 @@ def test_builders_that_race_end_up_with_one_entry(root, monkeypatch):
     assert len(list(root.glob("*-*"))) == 1
 
 
+def on_host(box, path):
+    """With namespaces, a guest has a path of its own for the layers that it is lent."""
+    return Path(path.replace("/sandbox-rlm/layers", box._session._repl.connection.sandbox.layer_directory))
+
+
 @pytest.mark.parametrize("namespaces", [True, False] if sys.platform == "linux" else [True])
 def test_local_guests_share_compiled_packages_and_cannot_change_them(namespaces, interpreters, tmp_path, monkeypatch):
     if not namespaces:
         patch_launcher(monkeypatch, tmp_path, NO_NAMESPACES)
     wheel = make_wheel(tmp_path, "kept", files={"tool.py": "def main(): print('ran')"}, scripts="tool = tool:main")
     first = interpreters(packages=[wheel])
-    module, compiled = map(Path, first("import fcntl, kept, os; [kept.__file__, kept.__spec__.cached]"))
+    paths = first("import fcntl, kept, os; [kept.__file__, kept.__spec__.cached]")
+    module, compiled = (on_host(first, path) for path in paths)
     assert module.is_relative_to(cache_directory()) and compiled.exists()
     for change in ("open(kept.__file__, 'w')", "os.unlink(kept.__spec__.cached)", "open(kept.__file__ + 'c', 'w')"):
         assert re.search("PermissionError|Read-only", error_of(first, change))
@@ -95,7 +101,7 @@ def test_local_guests_share_compiled_packages_and_cannot_change_them(namespaces,
     first("layer = os.open(os.path.dirname(kept.__file__), os.O_RDONLY); fcntl.flock(layer, fcntl.LOCK_EX)")
     second = interpreters(packages=[wheel])
     path, output = second("import kept, subprocess; [kept.__file__, subprocess.getoutput('tool')]")
-    assert module.samefile(path) and output == "ran"
+    assert module.samefile(on_host(second, path)) and output == "ran"
 
 
 @pytest.mark.parametrize("namespaces", [True, False] if sys.platform == "linux" else [True])

@@ -52,6 +52,7 @@ class Layers:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self._root = os.path.join(inbox.directory, "packages")
+        self._lent = os.environ.get("SANDBOX_RLM_LAYERS")  # a path for lent layers that every sandbox has alike
         self._bin = f"{self._root}/env/bin"
         self._site = f"{self._root}/env/lib/python3.{sys.version_info[1]}{'t' * ('t' in sys.abiflags)}/site-packages"
         self._own_sites = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
@@ -112,6 +113,8 @@ class Layers:
                 sys.path.insert(0, entry)
 
     def _path(self, name: str) -> str:
+        if self._lent and os.path.isabs(name):
+            return os.path.join(self._lent, os.path.basename(name))
         return os.path.join(self._root, name)
 
     def _unpack(self, pieces: list[str], layer: str) -> None:
