@@ -14,6 +14,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m tests.as_users_type_check
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m tests.benchmarks.bench $(ARGS)

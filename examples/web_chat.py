@@ -84,7 +84,8 @@ async def chat(socket: WebSocket, chat_id: uuid.UUID):  # as a UUID, it cannot n
     if socket.headers.get("origin") not in [f"http://{host}:{socket.url.port}" for host in ("127.0.0.1", "localhost")]:
         return await socket.close()
     await socket.accept()
-    loop, questions = asyncio.get_running_loop(), asyncio.Queue()
+    loop = asyncio.get_running_loop()
+    questions: asyncio.Queue[str] = asyncio.Queue()
 
     def on_output(text: str):  # called on another thread
         asyncio.run_coroutine_threadsafe(socket.send_json({"printed": text}), loop)

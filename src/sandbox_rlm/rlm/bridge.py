@@ -3,8 +3,8 @@
 Theory of operation. For each call DSPy makes a session object on the host, and registers some of its methods as tools.
 After `import dspy`, the guest sends tool calls and submitted values through those, in DSPy's encoding. Left alone, that
 encoding turns every value that it does not know into a string, and the session refuses async tools or gives each a new
-event loop. So we put our value rules and our way of running tools on that one object. guest/dspy_internals.py does
-the same at the other end.
+event loop. So we put our value rules and our way of running tools on that one object. guest/worker/dspy_internals.py
+does the same at the other end.
 """
 
 import functools
