@@ -59,7 +59,7 @@ class SandboxInterpreter(Configurable):
         self._turn = Turn.take_offered()
         self._call: Call | None = None
         self._served: tuple[dict[str, Function], dict[str, Tool]] | None = None  # `tools`, and the session's form
-        self._is_starting_itself = False
+        self._is_implicit_start = False  # only an explicit `start` prepares the call
         self._session = self._turn.session(checked) if self._turn else Session(checked)
         self._watcher = Watcher(self._session, self._turn.number if self._turn else 0)
 
@@ -78,7 +78,7 @@ class SandboxInterpreter(Configurable):
             if self._session.state == "new":  # `env` and the like may have been changed in place
                 self._session.options = self._checked_options()
             # RLM's own call of `start` is the last thing that it does before it asks its model.
-            step = None if self._is_starting_itself else self._make_step("", {}, StopRequest())
+            step = None if self._is_implicit_start else self._make_step("", {}, StopRequest())
             self._session.start()
             if step and self._call:
                 self._call.prepare(self._session, step)
@@ -181,11 +181,11 @@ class SandboxInterpreter(Configurable):
         if self._session.is_started:
             self._session.replace_if_expired()
             return
-        self._is_starting_itself = True
+        self._is_implicit_start = True
         try:
             self.start()
         finally:
-            self._is_starting_itself = False
+            self._is_implicit_start = False
 
     def _claim(self, stop: StopRequest) -> None:
         if not self._session.claim(stop):
@@ -213,14 +213,18 @@ class SandboxInterpreter(Configurable):
             _check_names("tool", functions, _RESERVED)
             if uncallable := [name for name, function in functions.items() if not callable(function)]:
                 raise CodeInterpreterError(f"The tool {uncallable[0]!r} is not callable.")
-            if (call := Call.find(functions, self._call)) and call is not self._call:
-                self._watcher.follow(call, self)
-                call.check_inputs()
-            self._call = call
+            self._find_call(functions)
             me = weakref.proxy(self)  # or a cycle would keep the sandbox of an interpreter that has been dropped
             invoke = self._watcher.timing(lambda *arguments: me.invoke_tool(*arguments))
             served = self._served = functions, tool_calls.for_session(functions, invoke)
         return served[1]
+
+    def _find_call(self, functions: Mapping[str, Function]) -> None:
+        """A change of tools is the sign that DSPy may have begun a call."""
+        if (call := Call.find(functions, self._call)) and call is not self._call:
+            self._watcher.follow(call, self)
+            call.check_inputs()
+        self._call = call
 
     def _interpret(self, step: Step, result: Result) -> Any:
         outcome, text = result.outcome, result.text.removesuffix("\n")
@@ -250,7 +254,7 @@ class SandboxInterpreter(Configurable):
 
     @contextlib.contextmanager
     def _as_dspy_errors(self) -> Iterator[None]:
-        """Every failure that ends the session passes through here, and deletes the sandbox on its way."""
+        """Turn our failures into DSPy's. One that ends the session deletes the sandbox on its way."""
         try:
             with self._turn.in_use() if self._turn else contextlib.nullcontext():
                 yield

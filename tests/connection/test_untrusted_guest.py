@@ -36,7 +36,7 @@ def forger(make, calls, tmp_path):
         "raw(line('Done', step=99, outcome='printed', text='', outputs=None))",
         "raw(line('Done', step=2, outcome='submitted', text='', outputs=None))",
         "raw(line('Answer', id=5, failed=False, pieces=[]))",
-        'raw(line(\'Call\', id=5, tool=\'tool\', keywords=[], body=\'[{"$sandbox": "eval", "of": "1"}]\'))',
+        'raw(line(\'ToolCall\', id=5, tool=\'tool\', keywords=[], body=\'[{"$sandbox": "eval", "of": "1"}]\'))',
         "raw(line('Need', id=5, module='dspy', body='{\"python\": \"--help\"}'))",
         "raw(line('Output', text='x' * 17 * 2**20))",
         "while True: raw(b'x' * 2**20)",
@@ -52,7 +52,7 @@ def test_garbage_ends_the_session_and_runs_nothing(forger, calls, attack):
 @pytest.mark.once
 def test_only_registered_tools_can_be_called(forger, calls):
     for name in ("__class__", "shutdown", "os.system", "tool.__globals__"):
-        forger(f"raw(line('Call', id=-1, tool={name!r}, keywords=[], body='[]'))")
+        forger(f"raw(line('ToolCall', id=-1, tool={name!r}, keywords=[], body='[]'))")
     assert forger("tool(1)") is None and calls == [(1,)]
 
 
@@ -62,7 +62,7 @@ def test_a_flood_of_calls_ends_the_session(make):
     box = make({"tool": lambda: running.append(1) or release.wait()})
     try:
         with terminal("flood"):
-            box(FORGE + "while True: raw(line('Call', id=1, tool='tool', keywords=[], body='[]') * 100)")
+            box(FORGE + "while True: raw(line('ToolCall', id=1, tool='tool', keywords=[], body='[]') * 100)")
         assert len(running) <= 32
     finally:
         release.set()

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox_rlm.protocol.clip import Clip
-from sandbox_rlm.protocol.messages import Answer, Call, Died, Done, Need, Output, Ready, Resume, decode, encode
+from sandbox_rlm.protocol.messages import Answer, Died, Done, Need, Output, Ready, Resume, ToolCall, decode, encode
 from sandbox_rlm.protocol.stream import LineBuffer, ProtocolError
 from sandbox_rlm.values.codec import dumps
 
 words = st.text()
 messages = st.one_of(
-    st.builds(Call, st.integers(), words, st.lists(words)),
+    st.builds(ToolCall, st.integers(), words, st.lists(words)),
     st.builds(Done, st.integers(0, 2), words, words, st.none() | st.integers()),
     st.builds(Answer, st.integers(), st.booleans(), st.lists(words)),
     *map(st.builds, (Need, Resume, Output, Died)),
@@ -76,7 +76,7 @@ def test_the_parser_passes_on_only_well_formed_messages(line):
     except ProtocolError:
         return
     assert decode(encode(message, body)[:-1]) == (message, body)
-    if isinstance(message, Call):
+    if isinstance(message, ToolCall):
         assert {type(message.id), type(message.tool), *map(type, message.keywords)} == {int, str}
 
 

@@ -1,5 +1,6 @@
 """The user's own code can drive an interpreter too, in the middle of an RLM call or outside one."""
 
+import dspy
 import pytest
 from dspy import CodeExecutionError
 
@@ -56,3 +57,9 @@ def test_the_users_own_import_of_dspy_fails_recoverably(interpreters):
 
 def test_another_interpreters_method_is_a_tool_like_any_other(interpreters):
     assert interpreters({"run": interpreters().execute})("run('1 + 1')") == 2
+
+
+def test_a_function_of_dspys_as_a_tool_is_no_sign_of_a_call(interpreters, caplog):
+    box = interpreters({"normalize": dspy.evaluate.normalize_text})
+    assert box("import numpy; SUBMIT([normalize('The Cat'), numpy.zeros(1)])").output["output"][0] == "cat"
+    assert "lacks" not in caplog.text

@@ -90,7 +90,7 @@ class Answer(NamedTuple):
 # From the worker to the host.
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     """Run a host tool. Body: the positional arguments, then the values of `keywords`."""
 
     id: int
@@ -150,7 +150,7 @@ class Broken(NamedTuple):
 
 Message = (
     Execute | Request | Interrupt | Restart | Upload | Discard | Answer
-    | Call | Need | Resume | Done | Output | Died | Broken
+    | ToolCall | Need | Resume | Done | Output | Died | Broken
 )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ need the signature, to check the fields, and we need to tell DSPy's own set-up f
 
 DSPy always adds tools of its own, which shows that there is a call. The stack is then walked once, to find the
 `forward` that is running, and with it the signature. A nested RLM has no `forward` on the host, since that runs in the
-parent sandbox. Set-up is told by its content: it has a variable that begins with an underscore, as no field can.
+parent sandbox. Set-up is told from other steps by its content: see `_is_setup`.
 
 On DSPy 3.5 an RLM does this, in order:
 
@@ -22,7 +22,7 @@ import dataclasses
 import inspect
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -54,7 +54,7 @@ class Call:
 
     def __init__(self, tools: Mapping[str, Function], forward: FrameType | None) -> None:
         self.bridge = Bridge.behind(tools)
-        self._dspys_tool = next((name, tool) for name, tool in tools.items() if is_dspys(tool))
+        self._dspys_tool = next(_added_by_dspy(tools))  # DSPy makes it anew for each call
         self._forward = forward
         self._module: Any = forward.f_locals["self"] if forward else None
         self._is_rlm = isinstance(self._module, dspy.RLM)
@@ -71,7 +71,7 @@ class Call:
         if known and (known._is_nested or tools.get(known._dspys_tool[0]) == known._dspys_tool[1]):
             known.bridge = known.bridge or Bridge.behind(tools)  # a subclass may start before DSPy has added its tools
             return known
-        return Call(tools, _running_forward()) if any(map(is_dspys, tools.values())) else None
+        return Call(tools, _running_forward()) if any(_added_by_dspy(tools)) else None
 
     def check_inputs(self) -> None:
         if self._is_rlm:
@@ -103,15 +103,16 @@ class Call:
         # Until RLM's loop has begun, a step that is not set-up is the user's own, as from a subclass's `start`.
         counts_iterations = self._is_rlm and compatibility.has(Feature.LAST_STEP)
         iteration = self._locals.get("iteration") if counts_iterations else None
-        is_models = step.is_read_by_model and not is_setup and (iteration is not None or not counts_iterations)
-        is_first = is_models and not self._is_introduced
-        self._is_introduced |= is_models
+        is_in_loop = iteration is not None or not counts_iterations
+        is_read_by_model = step.is_read_by_model and is_in_loop and not is_setup
+        is_first = is_read_by_model and not self._is_introduced
+        self._is_introduced |= is_read_by_model
         return dataclasses.replace(
             step,
             code=code,
             prelude=prelude,
             is_setup=is_setup,
-            is_read_by_model=is_models,
+            is_read_by_model=is_read_by_model,
             is_in_call=True,
             is_last=iteration is not None and iteration + 1 == self._module.max_iters,
             introduction=prompt.introduction(self._prompt(), instructions(), options, step.turn) if is_first else (),
@@ -140,7 +141,7 @@ class Call:
     def inputs(self) -> Mapping[str, Any] | None:
         return self._inputs if self._forward else None
 
-    def is_models(self, step: Step) -> bool:
+    def is_written_by_model(self, step: Step) -> bool:
         """For an annotated step. Flex has two: one defines the module that a model wrote, and one runs it."""
         if step.fields is not None:
             return step.is_read_by_model
@@ -210,6 +211,7 @@ class Call:
         return {name: field.annotation for name, field in outputs.items()}
 
     def _is_setup(self, step: Step) -> bool:
+        """DSPy's set-up has a variable that begins with an underscore, as no field can, or is the import after that."""
         if step.code == _OWN_IMPORT and not step.variables:
             return self._last_step_was_setup and not self._is_introduced
         if step.fields is None:  # Flex passes its inputs under such a name too
@@ -229,6 +231,13 @@ class Call:
         return prompt.Prompt(
             build(*arguments).instructions, getattr(factory, "execution_instructions", ""), has_history
         )
+
+
+def _added_by_dspy(tools: Mapping[str, Function]) -> Iterator[tuple[str, Function]]:
+    """The names count too, since a user may lend the guest any function of DSPy's."""
+    for name, tool in tools.items():
+        if (name == "llm_query" or name.startswith("__")) and is_dspys(tool):
+            yield name, tool
 
 
 def _running_forward() -> FrameType | None:

@@ -92,10 +92,10 @@ def as_written(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[str,
 
 
 def call(name: str, function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    has_signature = name in (bridge.tool_name("LM_TOOL"), bridge.tool_name("TRACE_TOOL"))
-    if has_signature:  # a sub-agent's, whose types DSPy looks for among those that are loaded
+    has_dspy_signature = name in (bridge.tool_name("LM_TOOL"), bridge.tool_name("TRACE_TOOL"))
+    if has_dspy_signature:  # a sub-agent's, whose types DSPy looks for among those that are loaded
         bridge.load_types()
-    if has_signature or name in _QUERIES:  # the arguments become a prompt
+    if has_dspy_signature or name in _QUERIES:  # the arguments become a prompt
         args, kwargs = annotations.with_lists_where_asked([args, kwargs], str)
     return _run(function, args, kwargs)
 

@@ -15,7 +15,7 @@ from ..connection import Connection
 from ..errors import Ended
 from ..lifecycle import Pending
 from ..protocol.limits import MAX_LINE, KiB
-from ..protocol.messages import Call, Died, Done, Execute, Interrupt, Message, Need, Output, Resume, encode
+from ..protocol.messages import Died, Done, Execute, Interrupt, Message, Need, Output, Resume, ToolCall, encode
 from ..protocol.stream import ProtocolError
 from .live_output import LiveOutput
 from .states import TICK_SECONDS, StepState
@@ -86,7 +86,7 @@ class Dispatcher:
     def on_message(self, message: Message, body: bytes) -> None:
         if isinstance(message, Died):
             self._on_death(message)
-        elif not isinstance(message, (Call, Need, Resume, Output, Done)):
+        elif not isinstance(message, (ToolCall, Need, Resume, Output, Done)):
             raise ProtocolError(f"a message that answers nothing: {type(message).__name__}")
         elif self._current:
             self._on_message_for_step(message, body, *self._current)
@@ -95,7 +95,7 @@ class Dispatcher:
 
     def _on_message_for_step(self, message: Message, body: bytes, dispatch: Dispatch, state: StepState) -> None:
         match message:
-            case Call():
+            case ToolCall():
                 self._tools.serve_call(message, body, dispatch.step, dispatch.context)
             case Need():
                 state.is_paused = True

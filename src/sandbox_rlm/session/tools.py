@@ -13,7 +13,7 @@ from ..connection import Connection
 from ..errors import Ended
 from ..packages import Packages
 from ..protocol.limits import MAX_CALLS_AT_ONCE, MAX_MESSAGE
-from ..protocol.messages import LEFT_FROM_EARLIER_TURN, Answer, Call, Need, encode
+from ..protocol.messages import LEFT_FROM_EARLIER_TURN, Answer, Need, ToolCall, encode
 from ..protocol.stream import ProtocolError
 from ..transfer.uploads import inline_or_upload
 from ..values import batches, errors, host
@@ -54,7 +54,7 @@ class ToolServer:
         self._calls = _Calls(FIRST_WORKER)
         self._nested_calls = NestedCalls()
 
-    def serve_call(self, call: Call, body: bytes, step: Step, context: contextvars.Context) -> None:
+    def serve_call(self, call: ToolCall, body: bytes, step: Step, context: contextvars.Context) -> None:
         work, name = functools.partial(self._call, call, body, step), f"{call.tool[:80]}(): the result"
         self._serve(call.id, len(body), name, work, step.tools.get(call.tool), context)
 
@@ -132,7 +132,7 @@ class ToolServer:
             unsent = OSError(error.errno, f"{name} could not be sent. {error.strerror}")
             return True, *inline_or_upload(_encode_error(unsent, tool), self._connection)
 
-    def _call(self, call: Call, body: bytes, step: Step) -> Any:
+    def _call(self, call: ToolCall, body: bytes, step: Step) -> Any:
         if call.turn != step.turn:
             raise RuntimeError(f"This call of {call.tool[:80]}() {LEFT_FROM_EARLIER_TURN}")
         if call.tool not in step.tools:
@@ -146,7 +146,7 @@ class ToolServer:
             return tool.run(args, kwargs)
 
 
-def _arguments(call: Call, body: bytes) -> tuple[list[Any], dict[str, Any]]:
+def _arguments(call: ToolCall, body: bytes) -> tuple[list[Any], dict[str, Any]]:
     arguments = loads(body)
     if type(arguments) is not list or len(arguments) < len(call.keywords):
         raise ProtocolError("a call with malformed arguments")

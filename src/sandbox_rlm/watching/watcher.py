@@ -104,7 +104,7 @@ class _Running:
     def begin(self, step: Step, call: Call | None) -> Step:
         """The step to run in place of `step`."""
         watch = self._watcher.follow(call, self._options)
-        if not watch or (call and not call.is_models(step)):
+        if not watch or (call and not call.is_written_by_model(step)):
             return step
         self._watch = watch.begin_step(step, self._options.on_step)
         return self._watch.step

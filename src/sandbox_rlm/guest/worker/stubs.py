@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ...protocol.messages import LEFT_FROM_EARLIER_TURN, Call, Execute
+from ...protocol.messages import LEFT_FROM_EARLIER_TURN, Execute, ToolCall
 from ...values import codec, errors
 from ...values.refusal import Unsendable
 from ..inbox import Inbox
@@ -107,7 +107,7 @@ class Stubs:
         except Unsendable as refusal:
             raise TypeError(f"{name}(): {refusal}") from None
         self.called[name] = None
-        answer, body = self._link.ask(lambda id: Call(id, name, list(kwargs), turn), body)
+        answer, body = self._link.ask(lambda id: ToolCall(id, name, list(kwargs), turn), body)
         result = self._inbox.value(body, answer.pieces)
         if answer.failed:
             raise errors.rebuild(**result)
