@@ -4,9 +4,9 @@ An entry is a directory that appears whole, by a rename. Beside its content is a
 checksum and size, and whose time is that of the last use. Whoever uses an entry holds its lock in shared mode,
 and it is evicted only under the exclusive lock. The locks are kept where no guest can open them.
 
-No guest can read an entry. A local guest is lent a copy of each layer that it needs, made of hard links, in a directory
-of its own. Linking thousands of files takes as long as a start, so when the sandbox ends its supervisor moves the copy
-into the entry as a spare, and the next sandbox gets it by one rename.
+No guest can read an entry. A guest that shares the host's disk is lent a copy of each layer that it needs, made of hard
+links, in a directory of its own. Linking thousands of files takes as long as a start, so when the sandbox ends the copy
+is moved into the entry as a spare, and the next sandbox gets it by one rename.
 """
 
 import contextlib
@@ -83,6 +83,34 @@ def lend(name: str, key: object, build: Callable[[Path], None], directory: Path)
     return copy
 
 
+def take_back(directory: Path) -> None:
+    """Keep what was lent into `directory` as spares. The copy of an entry that has been evicted stays where it is."""
+    for copy in list(directory.glob("*-*")):
+        with contextlib.suppress(OSError):
+            copy.rename(cache_directory() / copy.name / _SPARES.replace("*", os.urandom(8).hex()))
+
+
+@contextlib.contextmanager
+def kept_while_alive(directory: Path) -> Iterator[None]:
+    """Keep a sandbox's directory from being taken for abandoned, and remove those beside it that are."""
+    if sys.platform == "win32":  # it lends nothing
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # a file system without locks, on which nothing counts as abandoned
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        for other in cache_directory().glob(f"{SHARED}/{SANDBOX_PREFIX}*"):
+            with contextlib.suppress(OSError, RuntimeError):  # another process is at work on it, or this one is exiting
+                if _is_abandoned(other):  # it may hold thousands of files, and the caller is an event loop
+                    threading.Thread(target=shutil.rmtree, args=[other, True], name="sandbox-rlm-sweep").start()
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def trim() -> None:
     """Evict what was used longest ago, until the cache fits its limit or all that is left is in use."""
     root = cache_directory()
@@ -126,6 +154,7 @@ def _take_spare(entry: Path, copy: Path) -> bool:
 def _link_tree(source: str, target: str) -> None:
     """Unlike `shutil.copytree` it makes no parents, so it cannot bring back the directory of a closed sandbox."""
     os.mkdir(target)
+    os.chmod(target, 0o755)  # whatever the umask, since a container's user is not the host's
     for item in list(os.scandir(source)):
         path = os.path.join(target, item.name)
         if item.is_dir(follow_symlinks=False):
@@ -138,7 +167,7 @@ def _link_tree(source: str, target: str) -> None:
 
 
 def _is_abandoned(directory: Path) -> bool:
-    """Whether a killed process left it. A local sandbox may be old, but its supervisor has its directory locked."""
+    """Whether a killed process left it. A live sandbox may be old, but its directory is locked."""
     if time.time() - directory.stat().st_mtime <= _ABANDONED_SECONDS:
         return False
     if sys.platform != "win32" and directory.name.startswith(SANDBOX_PREFIX):
@@ -269,7 +298,7 @@ def _workshop() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(dir=cache_directory(), prefix=_WORKSHOP, ignore_cleanup_errors=True)
 
 
-# Where the host's cache is, and the two parts of it that a local guest can read.
+# Where the host's cache is, and the two parts of it that a local guest can read. A container has only the first.
 #
 # One is a directory of the guest's own, which holds only the layers that were sent to it. The other holds the bytecode
 # of the host's environment, whose sources the guest can read anyway.

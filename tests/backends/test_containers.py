@@ -94,7 +94,8 @@ def test_variables_code_and_data_leave_no_trace_in_the_engine(engine, contained)
         assert engine.ask("logs", f"job/{box.sandbox_id}", "--all-containers") == ""
     else:
         [found] = json.loads(records := engine.ask("inspect", box.sandbox_id))
-        assert found["HostConfig"]["LogConfig"]["Type"] == "none" and found["Mounts"] == []
+        assert found["HostConfig"]["LogConfig"]["Type"] == "none"
+        assert [each for each in found["Mounts"] if each["RW"] or box.sandbox_id not in each["Source"]] == []
     assert box.sandbox_id in records and secret not in records
     box.shutdown()
     eventually(lambda: box.sandbox_id not in engine.objects() and not clients(box.sandbox_id))

@@ -72,7 +72,7 @@ def mounts(megabytes=1000, calls=20):
         if not docker_answers():
             return print("\nDocker does not answer, so its rows are left out.")
         bare = SandboxInterpreter.factory(backend="docker")
-        row("Docker, DuckDB sent in each call", factory("docker"), bare, table, calls)
+        row("Docker", factory("docker"), bare, table, calls)
         with factory("docker", packages=["duckdb"]).prepare() as prepared:
             row("Docker, DuckDB from `prepare()`", prepared, bare, table, calls)
 

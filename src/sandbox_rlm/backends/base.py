@@ -85,6 +85,8 @@ class Spec:
     mounts: tuple[Mount, ...] = ()
     has_packages: bool = False
     """The user's `packages` will follow, and may replace libraries that the machine has."""
+    may_borrow_layers: bool = False
+    """No snapshot will be taken of it, so its packages need not be on its own disk."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,11 @@ class Sandbox(Protocol):
     """One sentence that tells the user how to get more."""
     mounted: Mapping[str, str] = MappingProxyType({})
     """By name, the absolute path at which the guest can read, and cannot write, each mount that was not ignored."""
+    layer_directory: str | None = None
+    """A directory on the host, of this sandbox alone. The guest can read what is put there later, and cannot write.
+
+    If the guest has another path for it than the host, the sandbox gives that as `layers_seen_at`.
+    """
 
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
         """Start Python with `arguments`, an open stdin and no time limit. Output may be cut anywhere.

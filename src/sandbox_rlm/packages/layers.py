@@ -23,6 +23,7 @@ from .commands import Commands
 from .guest_python import GuestPython
 
 _COMPLETE = ".complete"  # the guest takes a layer that has this file to be whole
+_LENT_FORMAT = 2  # the files of the first may be readable by the host's user alone
 
 
 class Recipe(NamedTuple):
@@ -46,17 +47,19 @@ class Shipper:
         weakref.finalize(self, self.in_use.close)
 
     def ship(self, recipe: Recipe, guest: GuestPython, until: float) -> Layer:
-        if directory := getattr(self._connection.sandbox, "layer_directory", None):
-            key = [recipe.key, sys.implementation.cache_tag]
+        name, sandbox = digest(recipe.key), self._connection.sandbox
+        if name in guest.layers:  # it was uploaded, perhaps to the sandbox that this one is a copy of
+            return Layer(name, [], [])
+        if directory := getattr(sandbox, "layer_directory", None):
+            key = [_LENT_FORMAT, recipe.key, sys.implementation.cache_tag]
             copy = lend("layer", key, lambda path: self._build_compiled(recipe, path, until), Path(directory))
-            return Layer(str(copy), [], [])
-        name = digest(recipe.key)
-        if name not in self._uploaded and name not in guest.layers:
+            return Layer(f"{getattr(sandbox, 'layers_seen_at', None) or directory}/{copy.name}", [], [])
+        if name not in self._uploaded:
             upload: Any = ChunkedUpload(self._connection, "packages", until)
             with cached("layer.tar.gz", recipe.key, lambda path: _pack(recipe, path)) as path, path.open("rb") as file:
                 shutil.copyfileobj(file, upload, PIECE)
             self._uploaded[name] = upload.finish()
-        return Layer(name, self._uploaded.get(name, []), [])
+        return Layer(name, self._uploaded[name], [])
 
     def _build_compiled(self, recipe: Recipe, layer: Path, until: float) -> None:
         layer.mkdir()
@@ -64,6 +67,9 @@ class Shipper:
         (layer / _COMPLETE).touch()
         # Bytecode only saves time, so compiling gets only half of the time that is left.
         bytecode.compile_layer(layer, Commands((time.monotonic() + until) / 2, self._connection.raise_if_ended))
+        for path in layer.rglob("*"):  # a container's user is not the host's
+            if not path.is_symlink():
+                path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
 
 
 def _pack(recipe: Recipe, path: Path) -> None:

@@ -3,9 +3,10 @@
 `run` starts a watchdog as process 1, and stays attached to it for leases and uploads. The watchdog has another user
 than the guest, which therefore can neither stop it nor renew. The guest comes in through `exec`.
 
-Mounts are read-only binds. An engine on another machine, or outside the container that the host runs in, would bind its
-own files of the same name. So a directory that the host has just made is bound too. If the engine cannot find that or a
-mount, the container starts with none, and the guest gets copies.
+Mounts are read-only binds, and so is a directory of the container's own, into which the cache lends packages. An engine
+on another machine, or outside the container that the host runs in, would bind its own files of the same name, or make
+an empty directory. So the host puts a file in that new directory, as proof, and the watchdog looks for it. If it is
+missing, or the engine refuses a bind, the guest gets copies of the mounts and uploads of the packages.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 import threading
 import uuid
@@ -27,9 +29,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import ClassVar
 
-from ...cache import new_layer_directory
+from ...cache import kept_while_alive, new_layer_directory, take_back
 from ...telemetry import logger
-from ..base import BackendError, DiskFull, Listing, Mount, Sandbox, Spec, Throttled
+from ..base import BackendError, DiskFull, Listing, Mount, Sandbox, Spec, Throttled, TryAgain
 from . import images, scripts
 from .base import (
     CHECK_THE_IMAGE,
@@ -49,6 +51,7 @@ _CPU_PERIOD = 100_000
 _GONE = "no such (container|object)|no container with|already in progress"
 _QUIET_PULL_SECONDS = 2
 _MOST_HIDDEN = 200  # each is a bind of its own, and an argument
+_LAYERS, _PROOF = "/sandbox-rlm-layers", ".proof"
 _REMOTE_RUNTIME = (
     "Podman's remote client, which macOS and Windows use, cannot choose a runtime. "
     "Leave `runtime` out, and set it in containers.conf on the machine that runs the containers."
@@ -59,13 +62,15 @@ class _ImageMissing(BackendError):
     pass
 
 
-class _PathMissing(BackendError):
+class _BindFailed(BackendError):
     pass
+
+
+_refuse_binds: set[str] = set()  # engines that need not be offered layers again, which would cost each start an attempt
 
 
 _DIAGNOSES: Sequence[Diagnosis] = [
     *images.DIAGNOSES,
-    ("bind source path does not exist|mounts denied|statfs .*: no such file", _PathMissing, ""),
     ("no such image|image not known", _ImageMissing, ""),
     ("executable file.* not found|error finding executable", BackendError, NEEDS_PYTHON),
     ("permission denied while trying to connect", BackendError, "Get access to its socket, or use rootless Podman."),
@@ -93,12 +98,17 @@ class _EngineBackend(ContainerBackend):
     async def create(self, spec: Spec) -> Sandbox:
         container = _Container(self, self._program, f"sandbox-rlm-{uuid.uuid4().hex[:16]}", spec)
         try:
+            # Windows has no lock that would tell a live container's layers from those that a killed host left.
+            lends = spec.may_borrow_layers and sys.platform != "win32" and self.name not in _refuse_binds
             try:
-                await self._start(container, spec, container.bind(spec.mounts))
-            except _PathMissing as error:
-                logger.info("The engine does not see the host's disk. %s", error)
+                await self._start(container, spec, container.bind(spec.mounts, lends))
+            except _BindFailed as error:
+                had_mounts = bool(container.mounted)
                 container.unbind()
                 await self._start(container, spec, [])
+                logger.info("The engine does not see the host's disk. %s", error)
+                if not had_mounts:
+                    _refuse_binds.add(self.name)
         except BaseException:
             container.unbind()
             raise
@@ -190,33 +200,51 @@ class PodmanBackend(_EngineBackend):
 
 class _Container(ContainerSandbox):
     is_nearby = True
+    layers_seen_at = _LAYERS
     why_sockets_open = "Sockets open in a container, which has no interface but its own loopback."
-    _blanks: Path | None = None  # on the host: an empty file and an empty directory, to cover what is hidden
+    _on_host: Path | None = None  # an empty file and directory, to cover what is hidden, and the layers
 
-    def bind(self, mounts: Sequence[Mount]) -> list[str]:
+    def bind(self, mounts: Sequence[Mount], lends: bool) -> list[str]:
         """Gives the options for `run`."""
-        options: list[str] = []
-        mounted = {}
+        has_mounts = any(isinstance(mount.source, str) for mount in mounts)
+        # The cache is in the home directory, which an engine in a virtual machine is the most likely to share.
+        in_cache = new_layer_directory(self.id) if lends or has_mounts else None
+        if not (in_cache or has_mounts):
+            return []
+        self._held = contextlib.ExitStack()
+        self._on_host = self._held.enter_context(_laid_out(Path(in_cache or tempfile.mkdtemp(prefix="sandbox-rlm-"))))
+        options, mounted = [_bind(self._on_host / "layers", _LAYERS)], {}
         for number, mount in enumerate(mounts):
             if isinstance(mount.source, str):
-                self._blanks = self._blanks or _make_blanks(self.id)
                 # It keeps its name, since programs go by a file's suffix.
                 target = mounted[mount.name] = f"{MOUNTS}/{number}/{os.path.basename(mount.source)}"
-                options += _binds_for(mount, mount.source, target, self._blanks)
-        if self._blanks:
-            options.append(_bind(self._blanks / "directory", f"{MOUNTS}/same-disk"))
+                options += _binds_for(mount, mount.source, target, self._on_host)
         self.mounted = mounted
+        self.layer_directory = str(self._on_host / "layers") if lends and in_cache else None
         return options
 
     def unbind(self) -> None:
-        if self._blanks:
-            shutil.rmtree(self._blanks, ignore_errors=True)
-        self._blanks, self.mounted = None, {}
+        if self._on_host:
+            self._held.close()
+        self._on_host, self.layer_directory, self.mounted = None, None, {}
 
     async def start(self, command: Sequence[str], lease: int) -> None:
         self._watchdog = Watchdog()
-        magic_number = await self._watchdog.start(self._program, command, lease)
+        try:
+            greeting = await self._watchdog.start(self._program, command, lease, f"{_LAYERS}/{_PROOF}")
+        except BackendError as error:
+            # Engines and their policies refuse a bind in many words. Any other fault shows again without the binds.
+            if self._on_host and not isinstance(error, (_ImageMissing, TryAgain)):
+                raise _BindFailed(str(error)) from None
+            raise
+        magic_number, _, proof = greeting.partition(" ")
+        if proof == "missing" and self._on_host:
+            await self._watchdog.stop()
+            raise _BindFailed("It bound an empty directory in place of the host's.")
         self.runs_host_bytecode = magic_number == importlib.util.MAGIC_NUMBER.hex()
+        # Another Python could keep no bytecode in a lent layer, so each of its processes would compile it again.
+        if proof != "usable" or not self.runs_host_bytecode:
+            self.layer_directory = None
 
     async def upload(self, path: str, data: bytes) -> None:
         """The watchdog's stdin takes bytes as they are, at half the cost of the guest's stream of text."""
@@ -240,14 +268,21 @@ class _Container(ContainerSandbox):
         return status
 
 
-def _make_blanks(name: str) -> Path:
-    """The cache is in the home directory, which an engine in a virtual machine is the most likely to share."""
-    blanks = Path(new_layer_directory(name) or tempfile.mkdtemp(prefix="sandbox-rlm-"))
-    (blanks / "directory").mkdir()
-    (blanks / "file").touch()
-    for blank in blanks.iterdir():
-        blank.chmod(0o755 if blank.is_dir() else 0o644)
-    return blanks
+@contextlib.contextmanager
+def _laid_out(top: Path) -> Iterator[Path]:
+    """The parts are open to all, since the guest is another user. `top` itself keeps the host's other users out."""
+    try:
+        for folder in (top / "directory", top / "layers"):
+            folder.mkdir()
+            folder.chmod(0o755)
+        for file, mode in ((top / "file", 0o644), (top / "layers" / _PROOF, 0o755)):
+            file.touch()
+            file.chmod(mode)
+        with kept_while_alive(top):
+            yield top
+    finally:
+        take_back(top / "layers")
+        shutil.rmtree(top, ignore_errors=True)
 
 
 def _binds_for(mount: Mount, source: str, target: str, blanks: Path) -> Iterator[str]:

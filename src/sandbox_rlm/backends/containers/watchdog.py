@@ -21,10 +21,10 @@ class Watchdog:
         # Answers come in order, even those that nobody waits for any more. `None` means that the container has ended.
         self._answers: collections.deque[asyncio.Future[str | None]] = collections.deque()
 
-    async def start(self, program: Program, command: Sequence[str], lease: int) -> str:
-        """Start the container, and return the magic number of its Python's bytecode, in hex."""
+    async def start(self, program: Program, command: Sequence[str], lease: int, proof: str) -> str:
+        """Start the container, and return the script's first line."""
         greeting = self._expect_answer()
-        script = [*scripts.PYTHON[1:], scripts.source("watchdog"), str(lease)]
+        script = [*scripts.PYTHON[1:], scripts.source("watchdog"), str(lease), proof]
         self._process = await program.start([*command, *script], self._receive, ignore)
         self._ending = asyncio.create_task(self._wait_for_end())
         try:

@@ -1,17 +1,27 @@
-"""watchdog SECONDS: process 1 of a container, which ends with its stdin or its lease.
+"""watchdog SECONDS PROOF: process 1 of a container, which ends with its stdin or its lease.
 
-It first prints which bytecode this Python runs. Each request then gets a line, which is empty or says what failed:
+It first prints which bytecode this Python runs, and whether the host's file PROOF is missing, denied or usable. Each
+request then gets a line, which is empty or says what failed:
 
     lease SECONDS
     file SIZE PATH_IN_HEX, and then SIZE bytes
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` takes longer to import
+import posix
 import sys
 
 
 def renew(seconds: str) -> None:
     signal.alarm(min(int(seconds), 2**31 - 1))
+
+
+def look_at(path: str) -> str:
+    try:
+        posix.stat(path)
+    except OSError as error:
+        return "missing" if isinstance(error, FileNotFoundError) else "denied"
+    return "usable" if posix.access(path, posix.R_OK | posix.X_OK) else "denied"  # as on a noexec file system
 
 
 def write(size: str, path_in_hex: str) -> None:
@@ -27,7 +37,7 @@ def write(size: str, path_in_hex: str) -> None:
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps orphans
 signal.signal(signal.SIGALRM, lambda *_: sys.exit("Its lease ran out."))
 renew(sys.argv[1])
-print(sys.modules["_frozen_importlib_external"].MAGIC_NUMBER.hex(), flush=True)
+print(sys.modules["_frozen_importlib_external"].MAGIC_NUMBER.hex(), look_at(sys.argv[2]), flush=True)
 for line in sys.stdin.buffer:
     request, *arguments = line.decode().split()
     failure = ""
