@@ -10,5 +10,10 @@ def greet(name: str, greeting: str = "Hello") -> str:
     return f"{greeting}, {name}"
 
 
+@server.tool(name="get-sum")
+def get_sum(a: int, b: int) -> dict[str, int]:
+    return {"sum": a + b}
+
+
 if __name__ == "__main__":
     server.run()

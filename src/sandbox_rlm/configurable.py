@@ -195,14 +195,14 @@ class Factory(Generic[T]):
         return self._interpreter(**self._keywords)
 
     def session(self, state: str | os.PathLike[str] | None = None) -> Conversation[T]:
-        """A factory whose calls take turns in one sandbox, until its `with` block ends. See docs/conversations.md.
+        """A factory whose calls take turns in one sandbox, until its `with` block ends. See docs/apps.md.
 
         With `state`, it starts from what that directory holds, and saves there at the end of each turn.
         """
         return Conversation(self, state)
 
     def prepare(self) -> Prepared[T]:
-        """A factory whose sandboxes start with their packages, DSPy and files in place. See docs/prepare.md."""
+        """A factory whose sandboxes start with their packages, DSPy and files in place. See docs/libraries.md."""
         return Prepared(self)
 
     def __deepcopy__(self, memo: object = None) -> "Factory[T]":

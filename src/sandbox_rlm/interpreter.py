@@ -85,7 +85,7 @@ class SandboxInterpreter(Configurable):
 
     @with_callbacks
     def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
-        """Assign `variables` afresh and run `code`. docs/errors-and-limits.md lists the results and errors."""
+        """Assign `variables` afresh and run `code`. docs/reference.md lists results, and debugging.md errors."""
         stop = StopRequest()
         with self._watcher.step(self) as watched, self._as_dspy_errors(), serving_the_caller(self._session):
             self._session.raise_if_unusable()

@@ -12,7 +12,7 @@ from sandbox_rlm.backends.containers import manifests
 from tests.engines.forward import Forwarder
 from tests.support import PROJECT, eventually
 
-[ROLE] = re.findall(r"^```yaml\n(.*?)^```", (PROJECT / "docs" / "containers.md").read_text("utf-8"), re.M | re.S)
+[ROLE] = re.findall(r"^```yaml\n(.*?)^```", (PROJECT / "docs" / "backends.md").read_text("utf-8"), re.M | re.S)
 
 
 class Cluster:

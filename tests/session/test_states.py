@@ -26,7 +26,7 @@ def seconds_until_verdict(state):
 
 @pytest.mark.parametrize("transitions", [states.SESSION_TRANSITIONS, states.STEP_TRANSITIONS])
 def test_the_manual_draws_every_transition(transitions):
-    page = (PROJECT / "docs/how-it-works.md").read_text(encoding="utf-8")
+    page = (PROJECT / "CONTRIBUTING.md").read_text(encoding="utf-8")
     for state, changes in transitions.items():
         for event, following in changes.items():
             assert following in transitions

@@ -1,4 +1,4 @@
-"""The limits that both sides enforce. docs/errors-and-limits.md states them for users."""
+"""The limits that both sides enforce. docs/reference.md states them for users."""
 
 KiB = 1024
 MiB = 1024 * KiB
