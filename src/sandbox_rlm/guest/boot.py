@@ -37,6 +37,8 @@ def load_ahead(modules: dict[str, bytes]) -> ModuleType:
     """For the local backend's warm parent: the imports that `main` would make. Gives the module `preloaded`."""
     sys.meta_path.insert(0, _MemoryImporter(modules))
     _load("guest.relay.relay")
+    for module in ("hashlib", "inspect"):  # The worker imports these in the first step of a call.
+        __import__(module)
     return _load("guest.preloaded")
 
 
