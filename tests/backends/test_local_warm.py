@@ -310,6 +310,13 @@ class TestTheParent:
             assert is_warm(box) and box("import sys; 'sitecustomize' in sys.modules and not hasattr(sys, 'key')")
             assert "No module named" in error_of(box, "import numpy")
 
+    def test_its_imports_have_no_network(self, bare, site):
+        code = "import socket\ntry: socket.socket().close(); refused = False\nexcept PermissionError: refused = True"
+        (site / "numpy.py").write_text(code)
+        warm.note_imports(["numpy"])
+        with local() as box:
+            assert box(f"{IS_INHERITED}; import numpy; is_inherited(numpy) and numpy.refused")
+
     def test_one_whose_import_fails_is_not_tried_again(self, bare, site):
         (site / "numpy.py").write_text("raise RuntimeError('broken')")
         warm.note_imports(["numpy"])

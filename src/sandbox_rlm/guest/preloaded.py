@@ -16,7 +16,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from .worker.dspy_internals import BRIDGE
+from .worker.dspy_internals import BRIDGE, PREDICT
 
 # Each library that the parent may load, after those that it needs, and the modules to import for it. Importing them
 # starts no work on a thread that a fork would leave locked.
@@ -25,7 +25,7 @@ LIBRARIES = {
     "pyarrow": "pyarrow",
     "pandas": "pandas",
     "pydantic": "pydantic pydantic.main",
-    "dspy": f"dspy {BRIDGE}",
+    "dspy": f"dspy {PREDICT} {BRIDGE}",
     "matplotlib": "matplotlib.pyplot matplotlib.backends.backend_agg",
 }
 

@@ -168,14 +168,14 @@ def drop_capabilities() -> None:
     call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
 
 
-def install(rules: list[Rule], *, newer_calls: int = ALLOW) -> None:
-    """Filter every thread of this process and all its descendants, for good.
+def install(rules: list[Rule], *, newer_calls: int = ALLOW, all_threads: bool = True) -> None:
+    """Filter every thread of this process, or only this one, and all its descendants, for good.
 
     io_uring and foreign ABIs are always denied, because either is a way round any rule. `newer_calls` is the verdict
     on calls that the kernel gained after the table above.
     """
     code = _assemble([*always(DENY, "io_uring_setup io_uring_enter io_uring_register"), *rules], newer_calls)
-    if thread := _load(code, _ALL_THREADS):
+    if thread := _load(code, _ALL_THREADS if all_threads else 0):
         raise OSError(f"seccomp: thread {thread} has a filter of its own")
 
 

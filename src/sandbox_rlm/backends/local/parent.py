@@ -8,9 +8,9 @@ the command's code in the Python that is already there.
 
 A guest can read all of the parent's memory, so the parent must know no more than any guest may. It is a new Python and
 not a fork of the host. A request to it is five descriptors, and only its child reads what lies behind them. And it
-runs `site` and its imports on a thread that Landlock holds to a guest's grants, so a `.pth` file or a library finds no
-key, project or editable install there either. That thread then ends. The main one stays unconfined, since Landlock
-would forbid its children to mount.
+runs `site` and its imports on a thread that has a guest's grants and no network, so a `.pth` file or a library finds no
+key, project or editable install there either. That thread then ends. The main one stays unconfined, since its children
+could otherwise make no namespaces.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -30,7 +30,7 @@ from functools import partial
 from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
-from sandbox_rlm.backends.local import landlock, scratch
+from sandbox_rlm.backends.local import landlock, scratch, syscalls
 from sandbox_rlm.backends.local.plan import Plan, Start, watch_exit
 from sandbox_rlm.backends.local.supervisor import supervise
 from sandbox_rlm.guest import seccomp
@@ -108,6 +108,7 @@ class WarmStart(Start):
         seccomp.forgo_new_privileges()
         landlock.restrict(landlock.version(), plan.readable, [self._directory])
         seccomp.drop_capabilities()
+        seccomp.install(syscalls.basic(network=False), all_threads=False)
         environ: Any = os.environ
         note, ordinary = self.variables_read.add, type(environ)
 
