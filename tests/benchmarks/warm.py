@@ -17,7 +17,7 @@ from tests.benchmarks.calls import PLAIN, WITH_BOTH
 from tests.support import Scripted, run_python, run_rlm
 
 WARM_UP, ROUNDS = 3, 9
-FIGURE = "import matplotlib.pyplot as plt\nplt.plot(numbers)\nplt.savefig('numbers.png')"
+FIGURE = "import io, matplotlib.pyplot as plt\nplt.plot(numbers)\nplt.savefig(io.BytesIO())"
 WITH_FIGURE = [FIGURE, *PLAIN[1:]]
 
 
