@@ -18,7 +18,7 @@ from tests.forked import run_script
 from tests.support import PROJECT
 
 PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
-OLD_PAGES = {"containers.md", "local-confinement.md", "your-own-backend.md"}  # their links await the rewrite
+OLD_PAGES = {"containers.md", "your-own-backend.md"}  # their links await the rewrite
 NEED_DSPY_3_5 = {"apps.md", "libraries.md"}
 
 # By page: what the model writes, in order, and patterns for what the page then prints.

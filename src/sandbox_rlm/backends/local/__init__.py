@@ -1,4 +1,4 @@
-"""The host's own Python as a confined child process. `docs/local-confinement.md` says what is and is not stopped.
+"""The host's own Python as a confined child process. `CONTRIBUTING.md` describes the layers that confine it.
 
     In the host:            `backend`, `sandbox`, `policy`, `warm`
     On both sides:          `plan`, `scratch`, `disk`
