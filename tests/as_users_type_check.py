@@ -1,14 +1,15 @@
 """Part of `make lint`: pyright and mypy, on their default settings, accept the examples and the manual's code."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-PROJECT = Path(__file__).parents[1]
+from tests.support import PROJECT
+from tests.test_docs import code_in
+
 OPTIONS = """
 from sandbox_rlm import SandboxInterpreter, SuperserveInterpreter
 
@@ -31,9 +32,8 @@ if __name__ == "__main__":
         for example in PROJECT.glob("examples/*.py"):
             shutil.copy(example, folder)
         for page in [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]:
-            text = page.read_text(encoding="utf-8")
-            blocks = re.findall(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-            Path(folder, f"page_{page.stem.replace('-', '_')}.py").write_text("\n".join(blocks), encoding="utf-8")
+            script = Path(folder, f"page_{page.stem.replace('-', '_')}.py")
+            script.write_text("\n".join(code_in(page)), encoding="utf-8")
         # A page is many examples in one file, so it uses a name again for something else.
         mypy = ["mypy", "--ignore-missing-imports", "--check-untyped-defs", "--allow-redefinition", "."]
         pyright = ["pyright", "--pythonpath", sys.executable, "."]

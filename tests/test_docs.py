@@ -18,7 +18,6 @@ from tests.forked import run_script
 from tests.support import PROJECT
 
 PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
-OLD_PAGES = {"containers.md", "your-own-backend.md"}  # their links await the rewrite
 NEED_DSPY_3_5 = {"apps.md", "libraries.md"}
 
 # By page: what the model writes, in order, and patterns for what the page then prints.
@@ -107,7 +106,7 @@ def test_a_pages_code_runs(page, server, folder):
         assert re.search(pattern, done.stdout, re.MULTILINE), done.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name not in OLD_PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page

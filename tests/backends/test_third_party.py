@@ -65,7 +65,7 @@ def test_it_refuses_what_it_cannot_honour(interpreters, options):
 
 
 def test_it_is_as_short_as_the_page_says():
-    assert len(list(filter(None, BACKEND.splitlines()))) == 29
+    assert len(list(filter(None, BACKEND.splitlines()))) == 31
 
 
 @pytest.mark.parametrize(("wrapper", "said"), [(["/no/such/wrapper"], "No such file"), (["false"], "exit status 1")])
