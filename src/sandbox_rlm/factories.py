@@ -283,6 +283,7 @@ class Prepared(TemporaryFactory[T]):
 
     def _make_disk(self, backend: CanSnapshot, options: Options) -> PreparedDisk:
         source = Session(dataclasses.replace(options, setup=None))
+        source.is_for_snapshot = True
         snapshot = SnapshotManager(backend, source.id)
         self._to_close.callback(snapshot.delete)
         try:

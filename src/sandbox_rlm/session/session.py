@@ -36,6 +36,7 @@ class Session:
         self.output_directory: Path | None = None  # known once it has started
         self.disk: PreparedDisk | None = None  # to start from
         self.state_directory: StateDirectory | None = None  # to start from and save to
+        self.is_for_snapshot = False  # set before the start, if `save_disk` will follow
         self._pid = os.getpid()
         self._tree = SessionTree()
         self._start_lock = threading.Lock()  # held for a whole start
@@ -228,6 +229,7 @@ class Session:
             snapshot=snapshot,
             mounts=mounts.for_backend,
             has_packages=bool(options.packages),
+            may_borrow_layers=not self.is_for_snapshot,
         )
         manager = SandboxManager(backend, spec, lease)
         connection = Connection(manager, options.start_timeout, directory)
