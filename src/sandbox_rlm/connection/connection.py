@@ -55,7 +55,10 @@ class Listener(Protocol):
 
 
 class Connection:
-    """Any thread may use it, except where a method says otherwise."""
+    """The way to one sandbox, for as long as that lives. Its `Transport` attaches again whenever the network drops.
+
+    Any thread may use it, except where a method says otherwise.
+    """
 
     def __init__(self, manager: SandboxManager, patience: float, sealed_directory: str | None = None) -> None:
         """The start, each transfer and each reconnection may take `patience` seconds.

@@ -72,7 +72,7 @@ class Transport:
     async def run(self, start_deadline: float, patience: float) -> None:
         """Connect, and connect again after each loss. This ends only by raising."""
         try:
-            await retrying(self._connect, "start the worker", start_deadline)
+            await retrying(self._connect, "start the guest", start_deadline)
             while True:
                 await retrying(self._connect, f"reconnect to {self._manager}", time.monotonic() + patience)
         except GaveUp as error:
@@ -146,7 +146,7 @@ class Transport:
         if self._relay is None:
             not_found = how.endswith(("status 126", "status 127"))
             hint = " It needs a template with Python 3.10 or later on its PATH as python3." if not_found else ""
-            raise Ended(f"The worker did not start ({how}).{hint}{attempt.last_words()}")
+            raise Ended(f"The guest did not start ({how}).{hint}{attempt.last_words()}")
         raise TryAgain(f"The guest's first process ended ({how}).{attempt.last_words()}")
 
     async def _watch(self, attempt: "_Attempt") -> None:

@@ -1,6 +1,6 @@
 """Joins one connection to a relay that outlives it.
 
-A provider may kill a command when its connection drops. So the command is only this bridge: it finds the relay, or
+A provider may kill a command when its connection drops. So the command does little: it finds the relay, or
 starts one in a session of its own, lends it its stdin and stdout through a unix socket, and waits to be dismissed.
 """
 

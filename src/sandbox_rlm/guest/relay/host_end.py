@@ -15,14 +15,14 @@ _READ_SIZE = 64 * KiB  # a much larger buffer would be mapped afresh for each re
 
 
 class HostEnd:
-    """With a `listener`, bridges bring the connections. Without one, stdin and stdout are the only connection."""
+    """A `listener` takes connections from guest/attach.py. Without one, stdin and stdout are the only connection."""
 
     def __init__(self, ready: bytes, listener: "socket | None") -> None:
         self.is_gone_for_good = False
         self._ready = ready
         self._listener = listener
         self._stream = Stream()
-        self._reads = self._writes = self._bridge = -1
+        self._reads = self._writes = self._attacher = -1
         self._attempt = 0
         self._unwritten = memoryview(b"")
         self._heartbeat_at = 0.0
@@ -36,7 +36,7 @@ class HostEnd:
 
     def readers(self) -> list[int]:
         listening = self._listener.fileno() if self._listener else -1
-        return [fd for fd in (self._reads, self._bridge, listening) if fd >= 0]
+        return [fd for fd in (self._reads, self._attacher, listening) if fd >= 0]
 
     def writers(self) -> list[int]:
         return [self._writes] if self._unwritten else []
@@ -56,7 +56,7 @@ class HostEnd:
             except (OSError, ProtocolError):
                 pass  # the next connection starts from a whole frame
             self._detach()
-        elif self._bridge in readable:
+        elif self._attacher in readable:
             self._detach()
         return []
 
@@ -79,16 +79,16 @@ class HostEnd:
     def _accept(self, listener: "socket") -> None:
         from socket import recv_fds
 
-        with listener.accept()[0] as bridge:
-            bridge.settimeout(HEARTBEAT_SECONDS)
+        with listener.accept()[0] as attacher:
+            attacher.settimeout(HEARTBEAT_SECONDS)
             try:
-                attempt, lent, _, _ = recv_fds(bridge, 32, 2)
+                attempt, lent, _, _ = recv_fds(attacher, 32, 2)
             except OSError:
                 return
             self.is_gone_for_good = attempt == b"quit"  # from connection/seal.py
             if len(lent) == 2 and attempt.isdigit() and int(attempt) > self._attempt:
                 self._detach()
-                self._attempt, self._bridge = int(attempt), bridge.detach()
+                self._attempt, self._attacher = int(attempt), attacher.detach()
                 self._attach(*lent)
             else:
                 for fd in lent:
@@ -102,9 +102,9 @@ class HostEnd:
         self._stream.reconnect()
 
     def _detach(self) -> None:
-        for fd in (self._reads, self._writes, self._bridge):
+        for fd in (self._reads, self._writes, self._attacher):
             if fd >= 0:
                 os.close(fd)
-        self._reads = self._writes = self._bridge = -1
+        self._reads = self._writes = self._attacher = -1
         self._unwritten = memoryview(b"")
         self.is_gone_for_good = self._listener is None

@@ -146,7 +146,7 @@ class _Relay:
                     self._host.send(encode(Answer(message.id, True, []), errors.dumps_os_error(error)))
 
     def _pass_to_worker(self, line: bytes) -> None:
-        if self._worker:  # first, so that it works while we read along
+        if self._worker:  # forward it before decoding it, so that the worker starts sooner
             pipe = self._worker.steps if line.startswith(_EXECUTE) else self._worker.other_messages
             pipe.send(line)
         message, _ = decode_trusted(line)
