@@ -90,7 +90,7 @@ class Examination:
         )
         self._results: list[Result] = []
         self._has_ended = False
-        self._guest_directory: str | None = None
+        self._directory: str | None = None
         self.checks = {
             "start": self._start,
             "python": self._python,
@@ -150,6 +150,8 @@ class Examination:
             is_explained = isinstance(error, (_Failed, CodeInterpreterError, BackendError))
             status, detail = "failed", str(error) if is_explained else f"{type(error).__name__}: {error}"
             advice = _ADVICE.get(name, _REPORT_IT).format(backend=self._backend.name, session=self._box.session_id)
+            if name == "deletion" and not isinstance(self._backend, CanList):
+                advice = _REPORT_IT  # `list` and `reap` do not work with this backend
             self._has_ended |= isinstance(error, CodeInterpreterError) and not isinstance(error, CodeExecutionError)
         return Result(name, status, redact(detail), round(time.monotonic() - began, 3), advice)
 
@@ -159,7 +161,8 @@ class Examination:
 
     def _python(self) -> str:
         code = "import os, platform\nplatform.python_version(), platform.system(), platform.machine(), os.getcwd()"
-        version, system, machine, self._guest_directory = self._box.execute(code)
+        version, system, machine, directory = self._box.execute(code)
+        self._directory = getattr(self._watcher.sandbox, "host_directory", directory)
         return f"Python {version} on {system} {machine}."
 
     def _state(self) -> str:
@@ -250,9 +253,10 @@ class Examination:
         is_local = self._watcher.sandbox.is_local
         if not (is_local or isinstance(self._backend, CanList)):
             raise _NotApplicable("This backend cannot list its sandboxes.")
-        if is_local and not self._guest_directory:
+        if is_local and not self._directory:
             raise _NotApplicable("The guest never said where its directory is.")
-        exists, where = (self._is_on_disk, "on disk") if is_local else (self._is_listed, "in the provider's list")
+        exists = self._is_on_disk if is_local else self._is_listed
+        where = f"on disk at {self._directory}" if is_local else "in the provider's list"
         was_seen = self._has_ended or self._comes_true(exists)
         self._box.shutdown()
         if not was_seen:
@@ -275,7 +279,7 @@ class Examination:
             logger.removeFilter(is_unexpected)
 
     def _is_on_disk(self) -> bool:
-        return os.path.exists(self._guest_directory or "")
+        return os.path.exists(self._directory or "")
 
     def _is_listed(self) -> bool:
         assert isinstance(self._backend, CanList)

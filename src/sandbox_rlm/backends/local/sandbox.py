@@ -85,6 +85,11 @@ class LocalSandbox:
         self._loop.add_reader(self._supervisor_exit, self._on_report)
         return self
 
+    @property
+    def host_directory(self) -> str:
+        """Where its files are. With namespaces, the guest knows them by another path."""
+        return self._root
+
     def note_imports(self, libraries: Sequence[str]) -> None:
         warm.note_imports(libraries)
 
