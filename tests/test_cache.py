@@ -126,7 +126,7 @@ def test_a_closed_sandbox_leaves_its_copy_of_a_layer_for_the_next(root, interpre
         with interpreters(packages=[wheel]) as box:
             directories.append(box("import kept, os; os.stat(os.path.dirname(kept.__file__)).st_ino"))
         [spare] = root.glob("*-layer/spare-*")
-        assert spare.stat().st_ino == directories[0] and not list(root.glob("shared/sandbox-*"))
+        assert spare.stat().st_ino == directories[0] and not list(root.glob("shared/sandbox-local-*"))
     assert directories[0] == directories[1]
 
 

@@ -720,20 +720,22 @@ class TestMemory:
         """
         assert check(code, memory_mb=128) == "refused\nrefused\n"
 
-    def test_children_that_pass_the_cap_together_are_killed_and_the_first_process_lives(self, kernel):
+    def test_children_that_pass_the_cap_together_are_killed_and_the_first_process_lives(self, kernel, monkeypatch):
+        # A small cap lowers the number of threads, and that would make every start cold.
+        monkeypatch.setattr(policy, "thread_count", lambda memory_mb: 1)
         code = """
             import mmap
             for _ in range(4):
                 if os.fork() == 0:
                     os.setsid()
-                    shared = mmap.mmap(-1, 2**25)
-                    shared[::4096] = bytes(2**13)
+                    shared = mmap.mmap(-1, 2**26)
+                    shared[::4096] = bytes(2**14)
                     time.sleep(30)
                     os._exit(0)
             assert [os.wait()[1] for _ in range(4)] == [signal.SIGKILL] * 4
             subprocess.run("true", check=True)
         """
-        check(code, memory_mb=64)
+        check(code, memory_mb=128)
 
     def test_the_sandbox_ends_if_the_first_process_alone_is_over(self):
         code = "import mmap; shared = mmap.mmap(-1, 2**27); shared[::4096] = bytes(2**15); time.sleep(30)"

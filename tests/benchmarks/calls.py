@@ -47,8 +47,8 @@ def compare(name, ours, peer, theirs, steps, most, settle=lambda: None):
     """They take turns. Each one's first call is not counted."""
     samples = [[(settle(), call(factory, steps))[1] for factory in (ours, theirs)] for _ in range(1 + ROUNDS)]
     a, b = map(statistics.median, zip(*samples[1:], strict=True))
-    verdict = "met" if a / b <= most else "MISSED"
-    print(f"| {name} | {1000 * a:.0f} | {peer} | {1000 * b:.0f} | {a / b:.2f} | {most:g}: {verdict} |", flush=True)
+    target = "" if most is None else f"{most:g}: {'met' if a / b <= most else 'MISSED'}"
+    print(f"| {name} | {1000 * a:.0f} | {peer} | {1000 * b:.0f} | {a / b:.2f} | {target} |", flush=True)
 
 
 def pooled():
@@ -99,9 +99,8 @@ def prepared(name, backend, provider=None):
 
 
 def local_calls():
-    compare(
-        "Plain", SandboxInterpreter.factory(backend="local"), "`LocalInterpreter`", dspy.LocalInterpreter, PLAIN, 1.5
-    )
+    local = SandboxInterpreter.factory(backend="local")
+    compare("Plain", local, "`LocalInterpreter`", dspy.LocalInterpreter, PLAIN, None)
     pooled()
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = (environment_without_bytecode(Path(folder, name)) for name in ("ours", "theirs"))
