@@ -78,7 +78,7 @@ RENAMED_ONLY_IN = {
     "iteration": (r'(?<![\w"])iteration\b(?!"|=self)', "rlm.py"),
     "candidate": (r"\bcandidate\b", "utils.py"),
 }
-LEFT_OUT = {"__path__", "Tool", "SandboxSerializable", "history", "value"}
+LEFT_OUT = {"__path__", "Tool", "SandboxSerializable", "history", "interpreter_factory", "value"}
 USED = {
     name: feature.name
     for feature, paths in compatibility.NAMES.items()

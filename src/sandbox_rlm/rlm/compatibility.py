@@ -5,7 +5,7 @@ may rename any of that. So the names are listed here by feature, and each is loo
 a wrong result without its names calls `require`, which refuses. One that only improves what the model reads asks `has`,
 and goes without. Either way the log says once what is missing.
 
-DSPy 3.4 is not checked. It has no real dspy in the guest and will not change, and the tests run on it.
+On DSPy 3.4, `has` is always true and `require` never refuses: that release will not change, and the tests run on it.
 """
 
 import enum
@@ -37,7 +37,7 @@ class Feature(enum.Enum):
     FALLBACK_PATHS = "reading a path that looks like JSON when the model runs out of steps"
 
 
-# "module:a.b" is an attribute. "module:function:name" is a local variable, or an attribute that the function sets.
+# "module:a.b" is an attribute. "module:function:name" is a local variable, or an attribute that an `__init__` sets.
 _SESSION = "dspy.primitives.facade:SandboxSession.__init__"
 _FORWARDS = (f"{RLM}:RLM.forward", f"{RLM}:RLM.aforward")
 NAMES = {
@@ -52,6 +52,7 @@ NAMES = {
     Feature.PROMPT: [
         f"{RLM}:RLM._action_signature_for_current_factory",
         *(f"{forward}:{name}" for forward in _FORWARDS for name in ("history", "sub_agent_rules")),
+        *(f"{forward}:interpreter_factory" for forward in _FORWARDS),
     ],
     Feature.TRAJECTORY: [f"{forward}:{name}" for forward in _FORWARDS for name in ("history", "turn_entries")],
     Feature.LINE_NUMBERS: [f"{RLM}:_REBIND"],
@@ -97,4 +98,6 @@ def _exists(name: str) -> bool:
         code = inspect.unwrap(found).__code__ if local else None
     except (ImportError, AttributeError):
         return False
-    return code is None or local[0] in (*code.co_varnames, *code.co_cellvars, *code.co_names)
+    if code is None:
+        return True
+    return local[0] in (code.co_names if attributes.endswith("__init__") else (*code.co_varnames, *code.co_cellvars))

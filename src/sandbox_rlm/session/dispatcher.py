@@ -49,7 +49,7 @@ class Dispatcher:
     def __init__(self, connection: Connection, tools: ToolServer, live_output: LiveOutput) -> None:
         self._connection, self._tools, self._live_output = connection, tools, live_output
         self._worker = FIRST_WORKER  # the one that is alive. Workers are counted here, and nowhere else.
-        self._has_sent_code = False  # from then on any death may be the model's doing, and none ends the session
+        self._has_sent_code = False  # from then on a death may be the model's doing, so deaths are not limited
         self._last_death: Died | None = None
         self._last_begun = self._last_checkpoint = 0
         self._current: tuple[Dispatch, StepState] | None = None

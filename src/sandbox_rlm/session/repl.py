@@ -1,6 +1,6 @@
 """A started sandbox as the caller's thread uses it: steps go in, and a worker that dies is replaced.
 
-Theory of operation. A step goes through `execute`, `_run` and `_send`, in the order of this file. Its inputs are
+Theory of operation. A step goes from `execute` to `_finish`, in the order of this file. Its inputs are
 uploaded, the `Dispatcher` sees it through the guest while this thread waits, and then its outputs are fetched.
 
 A step with the model's or the user's code runs at most once: if its worker dies, it fails with a report. A *set-up*
@@ -56,7 +56,7 @@ class _Finished(NamedTuple):
     body: bytes
     inputs: Offer
     stop_reason: str | None  # set if the code was interrupted
-    unsaved: str | None  # the trouble with its outputs, if any
+    outputs_problem: str | None
 
 
 class _Recovery(NamedTuple):
@@ -210,7 +210,7 @@ class Repl:
         if not (step.is_setup or step.is_aside):
             self._inputs.keep_only([step.variables, *(setup.variables for setup in self._setups)])
         with self.connection.tracer.span("step", is_setup=step.is_setup, code_chars=len(step.code)) as span:
-            done, body, inputs, stop_reason, unsaved = self._send(step, options)
+            done, body, inputs, stop_reason, outputs_problem = self._send(step, options)
             if step.on_end:
                 step.on_end(done.text.removesuffix(done.error), done.charts or [])
             if step.is_read_by_model:
@@ -222,9 +222,9 @@ class Repl:
             if not (step.is_setup or stop_reason):
                 done = self._packages.after_step(step.code, done, step.is_read_by_model)
             if done.outcome == "submitted":
-                trouble = unsaved and f"{unsaved} Then call SUBMIT again."
+                trouble = outputs_problem and f"{outputs_problem} Then call SUBMIT again."
             else:
-                trouble = " ".join(filter(None, [stop_reason, unsaved]))
+                trouble = " ".join(filter(None, [stop_reason, outputs_problem]))
             if trouble:
                 raise StepFailed(done.text, f"{trouble} Variables are kept.")
         return Result(done.outcome, done.text, body)
@@ -312,9 +312,9 @@ class Repl:
             self._note_variables(dispatch.step, done)
         if done.interrupted:
             self._tools.close_nested_sandboxes()
-        unsaved = self._files.after_step(dispatch.step, done)
+        outputs_problem = self._files.after_step(dispatch.step, done)
         self._live_output.catch_up()
-        return _Finished(done, body, inputs, dispatch.stop_reason if done.interrupted else None, unsaved)
+        return _Finished(done, body, inputs, dispatch.stop_reason if done.interrupted else None, outputs_problem)
 
     def _note_variables(self, step: Step, done: Done) -> None:
         """A checkpoint leaves out the last step's inputs, so a new worker has to be sent them."""
@@ -447,7 +447,7 @@ class Repl:
     def _recover(self, death: WorkerDied, step: Step, options: Options) -> str:
         """Set a new worker up. `step` is the one that met the death. Gives the report for the model."""
         logger.warning("The worker in %s died (%s). Starting another.", self.connection, death.how)
-        # Inputs that the worker never got as far as using may be what killed it.
+        # If the code never began, loading this step's inputs may have killed the worker, so they are left out.
         variables = {**self._last_variables, **(step.variables if death.was_running else {})}
         altered, last_ready_worker = list(self._last_altered), self._worker
         cause = briefing.on_death(death, is_before_turn=step.is_setup or not step.code)
@@ -471,7 +471,8 @@ class Repl:
                         state = briefing.on_variables(finished.done, finished.body, altered, death.last_checkpoint)
                         return f"{cause} {state} {self._files.outputs.doubts()}".rstrip()
         finally:
-            self._worker = last_ready_worker  # if that is the dead one, the next step meets its death and tries anew
+            # If this failed, the dead worker's number stays, so the next step raises `WorkerDied` and tries again.
+            self._worker = last_ready_worker
         return f"{cause} {briefing.WORKERS_KEEP_DYING}"
 
     def _set_worker_up(self, restoring: Step, with_setup: bool, options: Options) -> _Finished:

@@ -40,7 +40,7 @@ class Restore(NamedTuple):
 class Step:
     code: str
     variables: Mapping[str, Any] = field(default_factory=dict)
-    fields: list[str] | None = None  # what SUBMIT takes. With them a step gives text, and without them a value.
+    fields: list[str] | None = None  # what SUBMIT takes. If None, a last expression gives its value, not its repr.
     tools: Mapping[str, Tool] = field(default_factory=dict)  # the same object for as long as they do not change
     check_import: Callable[[str], None] = lambda module: None  # it may refuse a module that the guest asks for
     stop: StopRequest = field(default_factory=StopRequest)
@@ -60,7 +60,7 @@ class Step:
 
     @property
     def is_aside(self) -> bool:
-        """Whether it is the user's own step in the middle of an RLM call, which the model never hears of."""
+        """Whether it is in an RLM call but is neither set-up nor the model's: the user's own step, or a restore."""
         return self.fields is not None and not (self.is_read_by_model or self.is_setup)
 
     @property

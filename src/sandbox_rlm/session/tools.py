@@ -37,7 +37,7 @@ class ToolAborted(Ended):
 
 
 class _Calls:
-    """The calls of one worker, since the last time that a step of its was stopped."""
+    """The tool calls that are under way. It is replaced when a step is stopped or the worker dies."""
 
     def __init__(self, worker: int) -> None:
         self.worker = worker

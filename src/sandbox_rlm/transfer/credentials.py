@@ -8,7 +8,7 @@ from pathlib import Path
 from ..keys import without_logins
 from ..protocol.limits import KiB
 
-# Matched against the end of a path, in lower case.
+# Matched in lower case against `name` and `parent/name`. An example, such as .env.example, is exempt.
 _NAMES = """
     .env .env.* .env-* .env_* *.env .envrc .flaskenv .dev.vars .secrets .secrets.* secrets.toml secrets.yaml secrets.yml
     secrets.json .netrc _netrc .authinfo .pgpass .my.cnf .htpasswd .git-credentials .npmrc .pypirc .yarnrc.yml

@@ -118,7 +118,7 @@ class Checkpoint:
     def restore(self, step: int, with_imports: bool) -> dict[str, Any]:
         """Bring back the variables as they were after `step`, and say how that went."""
         as_of, names, values, detached = 0, [], {}, []
-        with contextlib.suppress(Exception):  # a file that is missing or damaged gives what it has
+        with contextlib.suppress(Exception):  # if the file is missing or damaged, its variables are named as lost
             files = self._files()
             newest = max(number for number in files if number <= step)
             with open(files[newest], "rb") as file:
