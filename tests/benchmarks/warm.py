@@ -5,14 +5,17 @@ have no pause in them, and are timed whole. The first three of each side only wa
 """
 
 import contextlib
+import shutil
 import statistics
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import dspy
 import psutil
 
-from sandbox_rlm import SandboxInterpreter
+from sandbox_rlm import Directory, SandboxInterpreter
 from tests.benchmarks.calls import PLAIN, WITH_BOTH
 from tests.support import Scripted, run_python, run_rlm
 
@@ -61,6 +64,29 @@ def row(name, steps, most, measure=call, before=None):
     print(f"| {name} | {a:.0f} | {b:.0f} | {a / b:.2f} | {verdict} | {firsts} |")
 
 
+def directory_row(most=5):
+    """A whole call that takes a folder and gives it back, beside one copy of that folder."""
+    ours = SandboxInterpreter.factory(backend="local")
+    signature = dspy.Signature("folder: Directory -> back: Directory", custom_types={"Directory": Directory})
+    samples, results = [], []  # Results are kept, so that neither side's time includes deleting its files.
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "source")
+        for number in range(2000):
+            (folder := source / f"part{number // 50}").mkdir(parents=True, exist_ok=True)
+            (folder / f"module{number}.py").write_text(f"value = {number}\n" * 300)
+        for number in range(WARM_UP + ROUNDS):
+            began = time.perf_counter()
+            results.append(run_rlm(signature, ours, "SUBMIT(folder)", folder=Directory(source)))
+            between = time.perf_counter()
+            shutil.copytree(source, Path(scratch, f"copy{number}"))
+            samples.append((1000 * (between - began), 1000 * (time.perf_counter() - between)))
+    assert len(list(results[-1].back.path.rglob("*.py"))) == 2000
+    a, b = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
+    name = "A `Directory` of 2,000 files in and out, beside `shutil.copytree`, ms"
+    verdict = f"{most:g}: {'met' if a / b <= most else 'MISSED'}"
+    print(f"| {name} | {a:.0f} | {b:.0f} | {a / b:.2f} | {verdict} | {samples[0][0]:.0f} / {samples[0][1]:.0f} |")
+
+
 ROWS = [
     ("A plain call, ms", PLAIN, 1),
     ("A call that imports pandas and dspy, ms", WITH_BOTH, 0.25),
@@ -75,3 +101,4 @@ def warm_calls():
     print("\n| Work | Ours | `LocalInterpreter` | Ratio | Target | First call, ours / theirs |\n" + "|---" * 6 + "|")
     for number in range(len(ROWS)):
         print(run_python(f"from tests.benchmarks.warm import *\nrow(*ROWS[{number}])").strip(), flush=True)
+    directory_row()

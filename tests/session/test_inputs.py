@@ -12,6 +12,7 @@ import pytest
 from sandbox_rlm import SandboxInterpreter
 from sandbox_rlm.backends.local import LocalBackend
 from sandbox_rlm.values import host
+from tests.backends.kernels import starting
 from tests.support import Scripted, error_of, run_rlm, terminal
 
 ANSWER = [{"name": "answer"}]
@@ -62,7 +63,7 @@ def test_to_look_at_an_array_or_a_table_does_not_change_it(interpreters):
     assert interpreters(output_fields=ANSWER)("len([repr(masked), repr(table), labels.values])", inputs) == "3"
 
 
-def test_a_library_that_cannot_be_imported_is_refused_with_the_first_cause(interpreters):
+def test_a_library_that_cannot_be_imported_is_refused_with_the_first_cause(monkeypatch):
     setup = """
 import sys
 class NoCppLibrary:
@@ -72,7 +73,8 @@ class NoCppLibrary:
 sys.meta_path.insert(0, NoCppLibrary)
 """
     for value in (np.arange(2), pd.DataFrame({"a": [1]})):
-        with terminal(r"numpy could not be imported: libstdc\+\+\.so\.6"):
+        # A machine that really lacked the library would have no warm parent with numpy either.
+        with starting(monkeypatch, "cold"), terminal(r"numpy could not be imported: libstdc\+\+\.so\.6"):
             run_rlm("data -> answer", SandboxInterpreter.factory(backend="local", setup=setup), "1", data=value)
 
 
