@@ -63,6 +63,7 @@ INCIDENTS = {
 
 def write_sales(folder: Path) -> None:
     """A year of daily revenue, one CSV file a quarter. Asia starts last and grows fastest."""
+    folder.chmod(0o755)  # A temporary folder is private, and a container reads a mount as another user.
     rng = random.Random(0)
     trends = {"Americas": (1500, 0.4), "Asia": (600, 3.2), "Europe": (1200, -0.6)}
     days = [date(2025, 1, 1) + timedelta(days=number) for number in range(365)]

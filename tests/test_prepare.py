@@ -179,7 +179,8 @@ def test_a_prepared_container_keeps_its_confinement(engine, without_dspy):
             assert re.search("Read-only file system|PermissionError", error_of(box, change))
         assert "No space" in error_of(box, "open('large', 'wb').write(bytes(17 * 2**20))")
         [about] = json.loads(engine.ask("container", "inspect", box.sandbox_id))
-        assert about["HostConfig"]["ReadonlyRootfs"] and not about["Mounts"]
+        assert about["HostConfig"]["ReadonlyRootfs"]
+        assert [(each["Destination"], each["RW"]) for each in about["Mounts"]] == [("/sandbox-rlm-layers", False)]
         assert "hush-hush" not in engine.ask("image", "inspect", about["Image"])
     assert about["Image"].removeprefix("sha256:") not in engine.ask("images", "--all", "--quiet", "--no-trunc")
 
