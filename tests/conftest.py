@@ -107,6 +107,12 @@ def backend(backend_name, request):
 
 
 @pytest.fixture
+def without_dspy(monkeypatch):
+    """`prepare()` leaves DSPy out. Compiling it takes seconds, and most tests are about something else."""
+    monkeypatch.setattr("sandbox_rlm.packages.Packages._layers_for_dspy", lambda *_: [])
+
+
+@pytest.fixture
 def interpreters():
     """Makes interpreters, and shuts them down after the test."""
     made = []

@@ -16,7 +16,6 @@ from sandbox_rlm import SandboxInterpreter, cli
 from sandbox_rlm.backends import resolve
 from sandbox_rlm.backends.base import CanSnapshot
 from sandbox_rlm.lifecycle import our_snapshots
-from sandbox_rlm.packages import Packages
 from tests.standins.support import warnings_in
 from tests.support import PROJECT, Scripted, error_of, eventually, run_rlm, terminal
 
@@ -28,12 +27,6 @@ with contextlib.suppress(OSError):  # an image's packages are read-only
     with open(six.__file__, 'a') as file:
         file.write('\\nmarked = 1')
 """
-
-
-@pytest.fixture
-def without_dspy(monkeypatch):
-    """Compiling it takes seconds, and most of these tests are about something else."""
-    monkeypatch.setattr(Packages, "_layers_for_dspy", lambda *_: [])
 
 
 @pytest.fixture

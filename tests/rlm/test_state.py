@@ -12,12 +12,14 @@ import textwrap
 
 import pandas as pd
 import pytest
+import superserve
 
 from sandbox_rlm import Directory, File, SandboxInterpreter
 from sandbox_rlm.session import saved_state
 from tests.support import PROJECT, Scripted, error_of, needs_dspy_35, run_python, run_rlm, terminal
 
 local = SandboxInterpreter.factory
+needs_snapshots = pytest.mark.skipif(not hasattr(superserve, "Snapshot"), reason="this Superserve SDK has no snapshots")
 
 
 @pytest.fixture
@@ -183,8 +185,10 @@ def test_it_adds_no_env_value_and_setup_is_each_sandboxs_own(state):
     assert run(local(env={"TOKEN": "second"}, setup=setup), state, "HEADERS, seen") == ({"key": "second"}, [1])
 
 
-@pytest.mark.parametrize("is_prepared", [False, True])
-def test_the_saved_files_win_over_the_files_option_but_new_entries_arrive(factory_with, state, is_prepared):
+@pytest.mark.parametrize("is_prepared", [False, pytest.param(True, marks=needs_snapshots)])
+def test_the_saved_files_win_over_the_files_option_but_new_entries_arrive(
+    factory_with, state, is_prepared, without_dspy
+):
     files = {"edited": b"1", "deleted": b"2", "kept": b"3", "in/folder": b"4"}
     edit = "import os, shutil; open('edited', 'w').write('mine'); os.remove('deleted'); shutil.rmtree('in')"
     run(factory_with(files=files), state, f"{edit}; open('in', 'w').write('file')")
