@@ -19,6 +19,7 @@ from pathlib import Path
 import dspy
 import pandas
 import psutil
+import pyarrow
 
 from sandbox_rlm import DataFrame, File, SandboxInterpreter
 from tests.backends.kernels import without_warm_parents
@@ -103,13 +104,14 @@ def usage():
     gc.collect()
     libc, me = ctypes.CDLL(None), psutil.Process()
     libc.malloc_trim(0)
+    pyarrow.default_memory_pool().release_unused()  # Arrow has an allocator of its own
     libc.mallinfo2.restype = MallocInfo
     heap = libc.mallinfo2()
     return {
         "threads": threading.active_count(),
         "descriptors": me.num_fds(),
         "objects": sys.getallocatedblocks(),
-        "allocated MiB": round((heap.allocated + heap.mapped) / 2**20, 1),
+        "allocated MiB": round((heap.allocated + heap.mapped + pyarrow.total_allocated_bytes()) / 2**20, 1),
         "free MiB": heap.free >> 20,  # glibc keeps some for each thread that there has been, and the amount wanders
         "MiB": me.memory_info().rss >> 20,
     }
