@@ -120,11 +120,12 @@ def usage():
 class Call:
     """One RLM call, or two turns of a conversation, and the faults. Its number decides all of that."""
 
-    def __init__(self, number, backend, provider):
+    def __init__(self, number, backend, provider, kinds=tuple(KINDS)):
         self.number, self.backend, self.provider = number, backend, provider
         self.random = random.Random(number)
         frames = 1 if provider else 5  # a stand-in's guest has to be sent pandas
-        [self.kind] = self.random.choices(list(KINDS), [75 - frames, 25, frames])
+        weights = {"plain": 75 - frames, "file": 25, "frame": frames}
+        [self.kind] = self.random.choices(kinds, [weights[kind] for kind in kinds])
         self.turns = 2 if self.random.random() < 0.2 else 1
         self.padding = "x" * self.random.choice([10, 10, 10, 200_000])  # a large one is uploaded
         self.fetches = collections.Counter()
@@ -234,6 +235,7 @@ def many_calls(backend, provider, count, threads):
     if provider:
         provider.set(quota=20, flaky=0.03)
     cold, processes = usage(), set(psutil.Process().children(recursive=True))
+    Call(0, backend, provider, ["frame"]).run()  # The first one imports modules, and the next 100 calls may have none.
     run(range(-100, 0))  # imports the SDK, and lets its pools and the allocator reach their working size
     before, began = usage(), time.monotonic()
     sandboxes, troubled, kinds = count_faults(run(range(count)), provider)
