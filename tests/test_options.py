@@ -239,6 +239,58 @@ def test_a_saved_program_has_no_secret_of_env_and_reads_each_when_it_runs(tmp_pa
     assert b"from-this-host" not in (tmp_path / "program.pkl").read_bytes()
 
 
+def with_secrets_in_text(how):
+    options = {
+        "env": {"VAULT_TOKEN": "from-the-vault"},
+        "setup": f"found = [{KEY!r}, 'from-the-vault', 'pg://me:p%40ss@db.test/a', 'pg://you:word@db.test/b']",
+        "packages": ["six", f"lib @ git+https://oauth2:{KEY}@git.test/lib", f"other @ {os.environ['WHEEL_URL']}"],
+        "installable": ("geo @ https://me:literal@files.test/geo-1-py3-none-any.whl",),
+    }
+    return SandboxInterpreter.factory(**options) if how == "keyword" else type("Own", (SandboxInterpreter,), options)
+
+
+@pytest.mark.parametrize("how", ["keyword", "class"])
+def test_a_saved_program_has_no_secret_of_setup_or_a_packages_url(how, tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", KEY)
+    monkeypatch.setenv("WHEEL_URL", "https://bot:hunter2@files.test/other-1-py3-none-any.whl")
+    factory = with_secrets_in_text(how)
+    dspy.RLM("n -> answer", interpreter_factory=factory).save(tmp_path, save_program=True)
+    secrets = f"{KEY}|from-the-vault|p%40ss|you:word|hunter2|me:literal"
+    assert not re.findall(secrets.encode(), (tmp_path / "program.pkl").read_bytes())
+    dspy.load(tmp_path, allow_pickle=True)
+    assert "you:word" in factory().setup
+    monkeypatch.delenv("GITHUB_TOKEN")
+    monkeypatch.delenv("WHEEL_URL")
+    script = """
+        import os, re, sys, dspy
+
+        factory = dspy.load(sys.argv[1], allow_pickle=True).deepcopy()._interpreter_factory
+        assert "lib, other, six" in factory.execution_instructions
+        while True:
+            try:
+                box = factory()
+                break
+            except dspy.CodeInterpreterError as error:
+                variable = re.match(r"Set the environment variable (\\w+)", str(error))[1]
+                os.environ[variable] = variable.lower()
+        print(box.setup, *box.packages, *box.installable, sep="\\n")
+    """
+    assert run_python(script, tmp_path).splitlines() == [
+        "found = ['github_token', 'vault_token', 'pg://setup_login_db_test@db.test/a', "
+        "'pg://setup_login_db_test_2@db.test/b']",
+        "six",
+        "lib @ git+https://oauth2:github_token@git.test/lib",
+        "other @ wheel_url",
+        "geo @ https://installable_login_files_test@files.test/geo-1-py3-none-any.whl",
+    ]
+
+
+@pytest.mark.parametrize("login", ["{user}:{os.environ['DB_PASS']}", "%s:%s", "$LOGIN", "git"])
+def test_a_place_for_a_login_in_setup_is_saved_as_it_is(login):
+    setup = f'url = "pg://{login}@db.test/a"'
+    assert pickle.loads(pickle.dumps(SandboxInterpreter.factory(setup=setup)))().setup == setup
+
+
 @pytest.mark.parametrize("how", ["keyword", "class", "mixin"])
 def test_saving_loading_and_copying_leave_the_originals_secrets_alone(how):
     factory = configured(how, {"GITHUB_TOKEN": KEY})

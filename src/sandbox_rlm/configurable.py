@@ -4,7 +4,7 @@
 is made and when an interpreter is made, so a mistake fails where it was written.
 
 A saved DSPy program holds a pickle of its factory, or of its subclass with all the class attributes. Both leave out
-the secrets in `env`, which an interpreter then reads from the environment as it is made. Copies keep them.
+the secrets in its options, which an interpreter then reads from the environment as it is made. Copies keep them.
 """
 
 import dataclasses
@@ -102,29 +102,30 @@ class _OnlyOnFactories:
         raise AttributeError(f"{self._name}() is a method of a factory: {owner.__name__}.factory(...).{self._name}().")
 
 
-class _ClassEnv:
-    """Holds the `env` of a class body. Reading the attribute gives the user's own dict, and a pickle has no secrets.
+class _ClassOption:
+    """Holds an option of a class body that may have secrets. The attribute reads as it was set, and a pickle has none.
 
     When cloudpickle loads a class that this process already has, it overwrites the attributes of that class. So a
     pickle has an id as well, by which it finds the original, and the class does not lose its secrets.
     """
 
-    _by_id: ClassVar["weakref.WeakValueDictionary[str, _ClassEnv]"] = weakref.WeakValueDictionary()
+    _by_id: ClassVar["weakref.WeakValueDictionary[str, _ClassOption]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, env: Mapping[str, Any], id: str) -> None:
-        self._env, self._id = env, id
+    def __init__(self, name: str, value: Any, id: str) -> None:
+        self._name, self._value, self._id = name, value, id
+        self.env: Mapping[str, Any] = {}  # the class's, whose secrets may be in this option too
         self._by_id[id] = self
 
-    def __get__(self, instance: object, owner: type) -> Mapping[str, Any]:
-        return self._env
+    def __get__(self, instance: object, owner: type) -> Any:
+        return self._value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_class_env, (keys.env_for_saving(self._env), self._id)
+        return load_class_option, (self._name, keys.option_for_saving(self._name, self._value, self.env), self._id)
 
 
-def load_class_env(env: Mapping[str, Any], id: str) -> _ClassEnv:
+def load_class_option(name: str, value: Any, id: str) -> _ClassOption:
     """Saved programs call this, so its import path and its arguments must not change."""
-    return _ClassEnv._by_id.get(id) or _ClassEnv(env, id)
+    return _ClassOption._by_id.get(id) or _ClassOption(name, value, id)
 
 
 class Configurable(OptionAttributes):
@@ -157,7 +158,7 @@ class Configurable(OptionAttributes):
 
     def _configure(self, keywords: Mapping[str, Any]) -> Options:
         """For the constructor: check the options, and make each an attribute of this object."""
-        options = _with_secrets(_read_options(self, keywords))
+        options = _read_options(self, keywords)
         vars(self).update({name: getattr(options, name) for name in _option_names(type(self))})
         if "execution_instructions" in keywords:
             self.execution_instructions = keywords["execution_instructions"]
@@ -165,7 +166,7 @@ class Configurable(OptionAttributes):
 
     def _checked_options(self, **changes: Any) -> Options:
         own = {name: vars(self)[name] for name in OPTION_NAMES & vars(self).keys()}
-        return _with_secrets(_read_options(self, own | changes))
+        return _read_options(self, own | changes)
 
 
 class Factory(Generic[T]):
@@ -212,10 +213,11 @@ class Factory(Generic[T]):
     __copy__ = __deepcopy__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _guard_class_env(self._interpreter)
+        _guard_class_options(self._interpreter)
         keywords = self._keywords_without_keys()
-        if isinstance(env := keywords.get("env"), Mapping):
-            keywords["env"] = keys.env_for_saving(env)
+        env = {**_mapping_or_empty(self._interpreter.env), **_mapping_or_empty(keywords.get("env"))}
+        for name in keywords.keys() & keys.OPTIONS_WITH_SECRETS:
+            keywords[name] = keys.option_for_saving(name, keywords[name], env)
         return Factory, (self._interpreter, keywords, self.execution_instructions)
 
     def __repr__(self) -> str:
@@ -231,7 +233,7 @@ class Factory(Generic[T]):
 
 
 def _read_options(source: Configurable | type[Configurable], keywords: Mapping[str, Any]) -> Options:
-    _guard_class_env(source if isinstance(source, type) else type(source))
+    _guard_class_options(source if isinstance(source, type) else type(source))
     values = {name: getattr(source, name) for name in _option_names(source)}
     values |= {name: _unbound_if_plain(values[name], source) for name in ("on_output", "on_step")}
     for keyword, value in keywords.items():
@@ -244,6 +246,9 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
             raise unknown_option(name, [*OPTION_NAMES, *source._aliases], keywords.get("backend", source.backend))
         elif not isinstance(value, str):
             raise TypeError(f"execution_instructions must be a string, not {type(value).__name__}.")
+    # A saved program loads anywhere. Its secrets are needed only when it makes an interpreter.
+    read_secret = (lambda variable: variable) if isinstance(source, type) else _read_secret
+    values |= {name: keys.with_secrets(values[name], read_secret) for name in values.keys() & keys.OPTIONS_WITH_SECRETS}
     # A subclass's property has no value until there is an object to read it on.
     options = check_options({name: value for name, value in values.items() if not isinstance(value, _PROPERTIES)})
     if source._only_backend and (options.backend is None or backends.name_of(options.backend) != source._only_backend):
@@ -251,20 +256,25 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
     return options
 
 
-def _guard_class_env(cls: type) -> None:
-    """Keep the secrets of a class and its bases out of pickles. Done at each use, as `env` may be assigned later."""
+def _guard_class_options(cls: type[Configurable]) -> None:
+    """Keep the secrets of a class and its bases out of pickles. Done at each use, as options may be assigned later."""
     for base in cls.__mro__:
-        if isinstance(env := vars(base).get("env"), Mapping):
-            base.env = _ClassEnv(env, uuid.uuid4().hex)  # type: ignore[attr-defined]
+        for name in vars(base).keys() & keys.OPTIONS_WITH_SECRETS:
+            if isinstance(value := vars(base)[name], (str, Mapping, list, tuple, set, frozenset)):
+                setattr(base, name, value := _ClassOption(name, value, uuid.uuid4().hex))
+            if isinstance(value, _ClassOption):
+                value.env = _mapping_or_empty(getattr(base, "env", None))
 
 
-def _with_secrets(options: Options) -> Options:
-    """Fill in the values of `env` that a saved program left out."""
+def _mapping_or_empty(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _read_secret(variable: str) -> str:
     try:
-        options.env = keys.with_secrets(options.env)
+        return keys.from_environment(variable)
     except LookupError as missing:
         raise CodeInterpreterError(str(missing)) from None
-    return options
 
 
 def _option_names(source: object) -> frozenset[str]:

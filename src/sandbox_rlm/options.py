@@ -15,7 +15,6 @@ from pydantic.fields import FieldInfo
 
 from . import backends
 from .backends.base import Backend
-from .keys import NotSaved
 from .packages import installable, requirements
 from .packages.installable import COMMON_PACKAGES
 from .protocol.limits import MAX_CODE
@@ -54,13 +53,13 @@ def _backend(value: Any) -> Any:
     return value
 
 
-def _env(value: Any) -> dict[str, str | NotSaved]:
+def _env(value: Any) -> dict[str, str]:
     env = _dict("env", value)
     for key, text in env.items():
         is_name = isinstance(key, str) and key.isascii() and key.isidentifier()
         _require(is_name, "A name in env", "letters, digits and underscores", key, ValueError)
-        _require(isinstance(text, (str, NotSaved)), f"env[{key!r}]", "a string", text)
-        if isinstance(text, str) and "\0" in text:
+        _require(isinstance(text, str), f"env[{key!r}]", "a string", text)
+        if "\0" in text:
             raise ValueError(f"env[{key!r}] contains a NUL character, which no environment can hold.")
     return env
 
