@@ -150,6 +150,47 @@ class TestWithEveryLibrary:
         with local(**options) as box:
             assert not is_warm(box)
 
+    @pytest.mark.parametrize(
+        ("before", "after"),
+        [
+            ("os.environ['MPLBACKEND'] = 'svg'", "import matplotlib.pyplot as plt; plt.get_backend() == 'svg'"),
+            (
+                "open('matplotlibrc', 'w').write('lines.linewidth: 7')",
+                "import pandas; pandas.Series([1, 2]).plot().lines[0].get_linewidth() == 7",
+            ),
+            (
+                "os.environ['MPLCONFIGDIR'] = os.getcwd()",
+                "import pandas, matplotlib; pandas.Series([1]).plot(); matplotlib.get_cachedir() == os.getcwd()",
+            ),
+            ("os.environ['TQDM_DISABLE'] = '1'", "import tqdm; tqdm.tqdm([]).disable"),
+            (
+                "os.environ['DSPY_CACHEDIR'] = os.getcwd()",
+                "import dspy.clients; dspy.clients.DISK_CACHE_DIR == os.getcwd()",
+            ),
+            (
+                "os.environ['NUMPY_MADVISE_HUGEPAGE'] = '0'",
+                "import pandas, numpy; pandas.DataFrame({'a': ['x']}).to_parquet('a.parquet')\n"
+                "not numpy._core.multiarray._get_madvise_hugepage() and pandas.read_parquet('a.parquet').a[0] == 'x'",
+            ),
+            *(
+                (
+                    f"os.environ[{name!r}] = '1'",
+                    "import pandas, threadpoolctl; threadpoolctl.threadpool_info()[0]['num_threads'] == 1",
+                )
+                for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+            ),
+        ],
+    )
+    def test_what_code_sets_before_an_import_takes_effect(self, box, before, after):
+        box(f"import os; {before}")
+        assert box(after) is True
+
+    def test_a_setting_that_no_library_reads_costs_no_import(self, box):
+        box(f"{IS_INHERITED}; import os; os.environ.update(STAGE='test', OPENBLAS_NUM_THREADS='1')")
+        box("os.environ['PATH'] += ':/nowhere'")
+        for name in LIBRARIES:
+            assert box(f"import {name}; is_inherited({name})"), name
+
     def test_inherited_libraries_take_nothing_from_the_cap(self):
         with local(
             backend=LocalBackend(memory_mb=4000), env={"OMP_NUM_THREADS": str(policy.thread_count(4096))}

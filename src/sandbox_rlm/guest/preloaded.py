@@ -2,14 +2,16 @@
 
 Theory of operation. The parent imports a library and then takes its modules out of `sys.modules`. So a guest begins as
 a new Python does, and whatever watches imports (the worker's adjustments, DSPy's hook, a request to the host for a
-package) still sees the first import. That import searches the path as usual. If it finds what the parent
-found, for the library and for all that the library looked for, the modules are put back, which takes no time.
+package) still sees the first import. If that import would go as it went in the parent, the modules are put back, which
+takes no time.
 
-A layer of packages may have brought another version of one of those, or one that was missing. The inherited library is
-then given up, and imported from disk. A process cannot initialise one compiled module twice, so its compiled modules
-are loaded from copies.
+It might go otherwise. A layer of packages may have brought another version of the library, or of something that it
+looked for. Or code has set a variable that it reads as it loads, or there is a file of settings for it. The inherited
+library is then given up, and imported from disk. A process cannot initialise one compiled module twice, so its compiled
+modules are loaded from copies.
 """
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
@@ -29,6 +31,19 @@ LIBRARIES = {
     "matplotlib": "matplotlib.pyplot matplotlib.backends.backend_agg",
 }
 
+# What they also read as they load, and the parent cannot see them read: variables that begin so, and these files.
+_SETTINGS_PREFIXES = ("NPY_", "NUMPY_", "TQDM_")
+_SETTINGS_FILES = {
+    "matplotlib": "matplotlibrc ~/.config/matplotlib ~/.fonts ~/.local/share/fonts",
+}
+# For each kind of BLAS that numpy comes with: the function that sets its threads, and its own variable for that.
+_BLAS_THREADS = {
+    "scipy_openblas_set_num_threads64_": "OPENBLAS_NUM_THREADS",
+    "openblas_set_num_threads64_": "OPENBLAS_NUM_THREADS",
+    "openblas_set_num_threads": "OPENBLAS_NUM_THREADS",
+    "MKL_Set_Num_Threads": "MKL_NUM_THREADS",
+}
+
 
 def in_use() -> list[str] | None:
     """Which of `LIBRARIES` this process has imported."""
@@ -44,15 +59,17 @@ class _Finder:
         # By top-level package: each package that its import looked for, and the file found, if any.
         self._found: dict[str, dict[str, str | None]] = {}
         self._searches: dict[str, str | None] | None = None  # those of the library that the parent is loading
+        self._variables: dict[str, set[str]] = {}  # by library: those that its import read
         self._given_up: dict[str | None, ModuleType] = {}  # by file
+        self.first_environment: dict[str, str] | None = None  # a guest's, which the host has found to suit the parent
 
-    def load(self, libraries: Sequence[str]) -> None:
-        """In the parent."""
+    def load(self, libraries: Sequence[str], variables_read: list[str]) -> None:
+        """In the parent, which adds to `variables_read` whenever one is read."""
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         at_start = {*sys.stdlib_module_names, *sys.modules}
         for library in libraries:
             searches: dict[str, str | None] = {}
-            self._searches = searches
+            self._searches, read_before = searches, len(variables_read)
             for module in LIBRARIES[library].split():
                 try:
                     __import__(module)
@@ -66,6 +83,7 @@ class _Finder:
             for package, file in files.items():
                 found |= self._found.setdefault(package, {package: file})
             self._found[library] = found
+            self._variables[library] = set(variables_read[read_before:])
             for name in [name for name in sys.modules if name.partition(".")[0] in files]:
                 self._hidden.setdefault(name.partition(".")[0], {})[name] = sys.modules.pop(name)
         self._searches = None
@@ -84,13 +102,27 @@ class _Finder:
         return spec
 
     def _is_current(self, package: str) -> bool:
-        return all(_origin(name) == file for name, file in self._found[package].items())
+        """Whether importing it would give what the parent has."""
+        found, changed = self._found[package], self._changed_variables()
+        return (
+            not any(name.startswith(_SETTINGS_PREFIXES) for name in changed)
+            and all(changed.isdisjoint(self._variables[library]) for library in found.keys() & self._variables)
+            and not any(os.path.exists(os.path.expanduser(path)) for path in _SETTINGS_FILES.get(package, "").split())
+            and all(_origin(name) == file for name, file in found.items())
+        )
+
+    def _changed_variables(self) -> set[str]:
+        """Not PATH, which each layer of packages extends. A library reads it only to run a program of the system's."""
+        first = self.first_environment
+        return set() if first is None else {name for name, _ in os.environ.items() ^ first.items()} - {"PATH"}
 
     def _give_up_the_outdated(self) -> None:
         """Only the libraries' needs are known, so any other package stays only if a current library needs it."""
         kept = {name for each in LIBRARIES.keys() & self._found if self._is_current(each) for name in self._found[each]}
         if "matplotlib" in self._hidden.keys() - kept:
             _forget_pybind11()
+        if "numpy" in self._hidden.keys() - kept:  # A second import finds its BLAS loaded too.
+            _set_blas_threads(self._hidden["numpy"], self._changed_variables())
         for package in self._hidden.keys() - kept:
             self._given_up |= {vars(module).get("__file__"): module for module in self._hidden.pop(package).values()}
 
@@ -105,6 +137,8 @@ class _Finder:
                 return loader.create_module(spec)  # type: ignore[no-any-return]
             for package in self._found[name]:
                 shown.update(self._hidden.pop(package, {}))
+            if "numpy" in shown:
+                _set_blas_threads(shown, self._changed_variables())
             module = shown.pop(name)
             sys.modules.update(shown)
             return module
@@ -131,6 +165,19 @@ def _own_file(name: str) -> str | None:
 def _origin(package: str) -> str | None:
     spec = PathFinder.find_spec(package)
     return spec.origin if spec else None
+
+
+def _set_blas_threads(modules: Mapping[str, ModuleType], changed_variables: set[str]) -> None:
+    """BLAS took its number of threads from the parent's variables, and code often sets those before it imports."""
+    if changed_variables.isdisjoint(["OMP_NUM_THREADS", *_BLAS_THREADS.values()]):
+        return
+    import ctypes
+
+    core = modules.get("numpy._core._multiarray_umath") or modules["numpy.core._multiarray_umath"]
+    for function, variable in _BLAS_THREADS.items():
+        count = os.environ.get(variable) or os.environ.get("OMP_NUM_THREADS", "")
+        if count.isdecimal() and (set_threads := getattr(ctypes.CDLL(core.__file__), function, None)):
+            set_threads(min(int(count), len(os.sched_getaffinity(0))))
 
 
 def _forget_pybind11() -> None:

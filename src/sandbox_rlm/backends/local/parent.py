@@ -54,7 +54,7 @@ def serve(root: str, host: int, descriptor: int) -> NoReturn:
         scratch.remove(root)
     if os.getppid() == host:
         _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # The kernel then reaps the supervisors.
-        channel.send(marshal.dumps((start.variables_read, start.inherited)))
+        channel.send(marshal.dumps((set(start.variables_read), start.inherited)))
         while select.select([channel.fileno(), host_exit], [], [], _IDLE_SECONDS)[0] == [channel.fileno()]:
             if not (descriptors := socket.recv_fds(channel, 1, 5)[1]):
                 break
@@ -86,7 +86,7 @@ class WarmStart(Start):
     """What the parent loads, and how a guest takes it over. The plan's `command` is the list of libraries."""
 
     def __init__(self, plan: Plan) -> None:
-        self.variables_read: set[str] = set()  # A sandbox that sets one of these has to start cold.
+        self.variables_read: list[str] = []  # A sandbox that sets one of these has to start cold.
         self._directory = scratch.guest_directory(plan.root)
         self._places: list[Place] | None = None
         self._layout = [int(field) for field in _read("/proc/self/stat").rpartition(b")")[2].split()[1:]]
@@ -110,7 +110,7 @@ class WarmStart(Start):
         seccomp.drop_capabilities()
         seccomp.install(syscalls.basic(network=False), all_threads=False)
         environ: Any = os.environ
-        note, ordinary = self.variables_read.add, type(environ)
+        note, ordinary = self.variables_read.append, type(environ)
 
         class Watched(ordinary):  # type: ignore[misc, valid-type]
             def __getitem__(self, name: str | bytes) -> Any:
@@ -126,7 +126,7 @@ class WarmStart(Start):
         preloaded = boot["load_ahead"](modules)
         before = _mapped(status)
         if plan.command:
-            _load_libraries(preloaded, plan.command)
+            _load_libraries(preloaded, plan.command, self.variables_read)
         self.inherited = _mapped(status) - before
         os.close(status)
         environ.__class__ = ordinary
@@ -146,6 +146,7 @@ class WarmStart(Start):
             replace(_moved(value, self._directory, os.path.dirname(os.getcwd())))
         sys.argv, sys.orig_argv, sys.path = ["-c"], command, ["", *sys.path]
         sys.modules["_sandbox_rlm.guest.memory"].inherited = self.inherited  # type: ignore[attr-defined]
+        sys.modules["_sandbox_rlm.guest.preloaded"].finder.first_environment = env
         sys.modules["__main__"] = main = types.ModuleType("__main__")
         os._exit(_run(command[-1], vars(main)))
 
@@ -166,12 +167,12 @@ class WarmStart(Start):
             pass
 
 
-def _load_libraries(preloaded: types.ModuleType, libraries: list[str]) -> None:
+def _load_libraries(preloaded: types.ModuleType, libraries: list[str], variables_read: list[str]) -> None:
     imports = sys.modules["_sandbox_rlm.guest.worker.imports"]
     methods = {name: getattr(SourceFileLoader, name) for name in ("get_data", "set_data", "get_code")}
     if bytecode := os.environ.get("SANDBOX_RLM_BYTECODE"):
         imports.use_shared_bytecode(bytecode, [])
-    preloaded.finder.load(libraries)
+    preloaded.finder.load(libraries, variables_read)
     imports.describe_guest()  # It keeps what it has read of the installed packages, which `import dspy` needs.
     for name, method in methods.items():  # Each worker turns the shared bytecode on for itself.
         setattr(SourceFileLoader, name, method)
