@@ -83,6 +83,11 @@ def lend(name: str, key: object, build: Callable[[Path], None], directory: Path)
     return copy
 
 
+def has(name: str, key: object) -> bool:
+    """Whether it has been built. It may have been damaged since."""
+    return (_entry(name, key) / _SEAL).exists()
+
+
 def take_back(directory: Path) -> None:
     """Keep what was lent into `directory` as spares. The copy of an entry that has been evicted stays where it is."""
     for copy in list(directory.glob("*-*")):
@@ -305,7 +310,7 @@ def _workshop() -> "tempfile.TemporaryDirectory[str]":
 
 
 BYTECODE_VARIABLE = "SANDBOX_RLM_BYTECODE"
-"""Set in a local guest, to the path of `bytecode_directory`."""
+"""Where a guest finds the bytecode that the host keeps for it. In a local guest, that is `bytecode_directory`."""
 
 SHARED = "shared"
 """The directory in the cache that holds those parts. No guest can read the whole of it."""

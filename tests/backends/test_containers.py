@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import threading
 import uuid
 
@@ -21,6 +22,7 @@ from dspy import CodeInterpreterError
 from sandbox_rlm import cli
 from sandbox_rlm.backends import KubernetesBackend
 from tests.engines import registry as test_registry
+from tests.engines.images import wait_for_compiling, without_bytecode
 from tests.guest import test_memory
 from tests.standins.support import warnings_in
 from tests.support import error_of, eventually, run_python, terminal
@@ -269,6 +271,29 @@ def fails_quickly(box, said):
     """The start's patience is never used up, so a failure that was retried would time the test out."""
     with terminal(said):
         box.start()
+
+
+@not_on_a_cluster
+def test_an_image_with_no_bytecode_is_compiled_for_later_guests(engine, contained, monkeypatch, tmp_path):
+    monkeypatch.setenv("SANDBOX_RLM_CACHE", str(tmp_path))
+    compiles = """
+        import sys
+        compiled = []
+        sys.addaudithook(lambda event, args: event == "compile" and compiled.append(args[1]))
+        import fractions
+        fractions.__file__ in compiled
+    """
+    with without_bytecode(engine.name) as image:
+        with contained(template=image) as box:
+            assert box(textwrap.dedent(compiles)) is True
+        wait_for_compiling()
+        with contained(template=image) as box:
+            assert box(textwrap.dedent(compiles)) is False
+            assert "Read-only" in error_of(box, "import os; os.mkdir(os.environ['SANDBOX_RLM_BYTECODE'] + '/x')")
+        [damaged] = tmp_path.glob("*/image-bytecode/**/fractions.py.*.pyc")
+        damaged.write_bytes(bytes(damaged.stat().st_size))
+        with contained(template=image) as box:
+            assert box("import fractions; fractions.Fraction(1, 2) * 4 == 2")
 
 
 def test_a_missing_image_and_one_without_python_say_so(contained, registry, caplog):

@@ -22,6 +22,7 @@ from tests.benchmarks.memory import memory
 from tests.benchmarks.mounts import mounts
 from tests.benchmarks.state import resuming
 from tests.benchmarks.warm import warm_calls
+from tests.benchmarks.ways import ways_in
 from tests.standins import StandIn
 
 PEERS = {"ours": SandboxInterpreter.factory(backend="local"), "Local": dspy.LocalInterpreter, "Monty": MontyInterpreter}
@@ -212,7 +213,7 @@ def scale():
 
 if __name__ == "__main__":
     parts = {"local": local, "scale": scale, "memory": memory, "clouds": clouds, "docker": docker, "calls": whole_calls}
-    parts |= {"warm": warm_calls, "state": resuming, "mounts": mounts}
+    parts |= {"warm": warm_calls, "ways": ways_in, "state": resuming, "mounts": mounts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import dspy
 
@@ -21,23 +22,25 @@ from sandbox_rlm.backends import KubernetesBackend
 from sandbox_rlm.backends.containers.base import DEFAULT_IMAGE
 from tests.benchmarks.soak import parse_one_at_a_time
 from tests.engines.cluster import Cluster
+from tests.engines.images import wait_for_compiling, without_bytecode
 from tests.support import Scripted, eventually
 
 ROUNDS = 15
+IMPORTS = "import asyncio, csv, json, pathlib, statistics; 1"
 STEPS = ["total = sum(numbers)\nprint(total)", "SUBMIT(f'{total}:{llm_query(str(numbers[0]))}')"]
 
 
 def docker():
-    def bare_run():
+    def bare_run(image=DEFAULT_IMAGE, code="pass"):
         began = time.perf_counter()
         # The default network would slow the peer alone.
-        subprocess.run(["docker", "run", "--rm", "--network=none", DEFAULT_IMAGE, "python3", "-c", "pass"], check=True)
+        subprocess.run(["docker", "run", "--rm", "--network=none", image, "python3", "-c", code], check=True)
         return time.perf_counter() - began
 
-    def first_result():
+    def first_result(image=None, code="1"):
         began = time.perf_counter()
-        with SandboxInterpreter(backend="docker") as box:
-            assert box.execute("1") == 1
+        with SandboxInterpreter(backend="docker", template=image) as box:
+            assert box.execute(code) == 1
             return time.perf_counter() - began
 
     def large_input(backend):
@@ -53,13 +56,25 @@ def docker():
         return print("\nDocker does not answer, so its rows are left out.")
     text = generate_logs(270_000).text[: 10**7]
     print("\n| Work on Docker | Ours, ms | Peer | Peer, ms | Ours / peer | Target |\n" + "|---" * 6 + "|")
-    for name, ours, peer, theirs, most in [
-        ("Start to first result", first_result, "`docker run ... python3 -c pass`", bare_run, 1.5),
-        ("First step, 10 MB string", lambda: large_input("docker"), "Local backend", lambda: large_input("local"), 3),
-    ]:
-        a, b = map(statistics.median, zip(*[(ours(), theirs()) for _ in range(ROUNDS)], strict=True))
-        verdict = "met" if a / b <= most else "MISSED"
-        print(f"| {name} | {1000 * a:.0f} | {peer} | {1000 * b:.0f} | {a / b:.2f} | {most:g}: {verdict} |", flush=True)
+    with without_bytecode("docker") as image:
+        first_result(image)
+        wait_for_compiling()
+        run = "`docker run ... python3 -c`"
+        for name, ours, peer, theirs, most in [
+            ("Start to first result", first_result, run, bare_run, 1.5),
+            ("The same, image with no bytecode", partial(first_result, image), run, partial(bare_run, image), 1.5),
+            (
+                "The same, and a few imports",
+                partial(first_result, image, IMPORTS),
+                run,
+                partial(bare_run, image, IMPORTS),
+                1,
+            ),
+            ("First step, 10 MB string", partial(large_input, "docker"), "Local", partial(large_input, "local"), 3),
+        ]:
+            a, b = map(statistics.median, zip(*[(ours(), theirs()) for _ in range(ROUNDS)], strict=True))
+            verdict = f"{most:g}: {'met' if a / b <= most else 'MISSED'}"
+            print(f"| {name} | {1000 * a:.0f} | {peer} | {1000 * b:.0f} | {a / b:.2f} | {verdict} |", flush=True)
 
 
 def cluster_soak(context, calls=200, threads=32, quota=8):

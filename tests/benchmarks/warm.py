@@ -81,6 +81,8 @@ def directory_row(most=5):
             shutil.copytree(source, Path(scratch, f"copy{number}"))
             samples.append((1000 * (between - began), 1000 * (time.perf_counter() - between)))
     assert len(list(results[-1].back.path.rglob("*.py"))) == 2000
+    for result in results:
+        shutil.rmtree(result.back.path.parents[1])
     a, b = map(statistics.median, zip(*samples[WARM_UP:], strict=True))
     name = "A `Directory` of 2,000 files in and out, beside `shutil.copytree`, ms"
     verdict = f"{most:g}: {'met' if a / b <= most else 'MISSED'}"

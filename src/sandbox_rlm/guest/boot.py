@@ -18,7 +18,7 @@ def main(
 ) -> None:
     gc.disable()  # until the imports are done, which make many objects and no garbage
     if _PACKAGE not in sys.modules:
-        sys.meta_path.insert(0, _MemoryImporter(modules))
+        _prepare_imports(modules)
     directory = _make_directory(name)
     _provide_time_zone(*zone, directory)
     if shut_sockets:
@@ -35,11 +35,16 @@ def main(
 
 def load_ahead(modules: dict[str, bytes]) -> ModuleType:
     """For the local backend's warm parent: the imports that `main` would make. Gives the module `preloaded`."""
-    sys.meta_path.insert(0, _MemoryImporter(modules))
+    _prepare_imports(modules)
     _load("guest.relay.relay")
     for module in ("hashlib", "inspect"):  # The worker imports these in the first step of a call.
         __import__(module)
     return _load("guest.preloaded")
+
+
+def _prepare_imports(modules: dict[str, bytes]) -> None:
+    sys.meta_path.insert(0, _MemoryImporter(modules))
+    _load("guest.bytecode").use_shared()
 
 
 def _load(module: str) -> ModuleType:

@@ -3,8 +3,9 @@
 - A layer that is lent to a guest is compiled as it is built, by `compile_layer`.
 - The host's own environment is often without bytecode, since uv installs none. It is too large to compile whole. So a
   local guest reports each module that it had to compile, and `compile_later` puts those in the cache for later guests.
-  Each such file ends with a checksum, which guest/worker/imports.py checks before it uses the file.
+  Each such file ends with a checksum, which guest/bytecode.py checks before it uses the file.
 
+An image's standard library is compiled by its own Python: see backends/containers/bytecode.py.
 A guest that is sent an archive compiles for itself: as it imports, or under `prepare()` in connection/seal.py.
 """
 

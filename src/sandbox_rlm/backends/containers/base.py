@@ -64,15 +64,15 @@ class ContainerSandbox(Sandbox):
         env = {"HOME": f"{SCRATCH}/home", "TMPDIR": SCRATCH, "USER": "sandbox"}
         if backend.cpus:  # numeric libraries would start a thread for each of the machine's cores
             env["OMP_NUM_THREADS"] = str(math.ceil(backend.cpus))
-        pairs = map("=".join, {**env, **spec.env}.items())
-        self._env = "\0".join(pairs).encode(errors="surrogateescape")
+        self._env = {**env, **spec.env}
 
     async def run(self, arguments: Sequence[str], on_stdout: Receiver, on_stderr: Receiver) -> None:
         await self._disconnect()
         # The variables go over stdin, since a command line shows in `ps` and in the engine's records.
-        launch = [*scripts.PYTHON[1:], scripts.source("launch"), str(len(self._env)), *arguments]
+        env = "\0".join(map("=".join, self._env.items())).encode(errors="surrogateescape")
+        launch = [*scripts.PYTHON[1:], scripts.source("launch"), str(len(env)), *arguments]
         self._process = await self._program.start([*await self._exec_python(), *launch], on_stdout, on_stderr)
-        await self._process.write(self._env)
+        await self._process.write(env)
 
     async def send(self, data: bytes) -> None:
         assert self._process

@@ -24,15 +24,15 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import ClassVar
 
-from ...cache import kept_while_alive, new_layer_directory, take_back
+from ...cache import BYTECODE_VARIABLE, kept_while_alive, new_layer_directory, take_back
 from ...telemetry import logger
 from ..base import BackendError, DiskFull, Listing, Mount, Sandbox, Spec, Throttled, TryAgain
-from . import images, scripts
+from . import bytecode, images, scripts
 from .base import (
     CHECK_THE_IMAGE,
     MOUNTS,
@@ -124,6 +124,7 @@ class _EngineBackend(ContainerBackend):
                 raise BackendError(f"The image that prepare() made, {spec.snapshot}, has been deleted.") from None
             await _pull(self._program, container.image)
             await container.start(command, spec.lease)
+        container.borrow_bytecode(["run", *self._options(replace(spec, network=False, tags={})), "--", container.image])
 
     def _options(self, spec: Spec) -> list[str]:
         options = [
@@ -237,7 +238,8 @@ class _Container(ContainerSandbox):
             if self._on_host and not isinstance(error, (_ImageMissing, TryAgain)):
                 raise _BindFailed(str(error)) from None
             raise
-        magic_number, _, proof = greeting.partition(" ")
+        magic_number, _, rest = greeting.partition(" ")
+        proof, _, standard_library = rest.partition(" ")
         if proof == "missing" and self._on_host:
             await self._watchdog.stop()
             raise _BindFailed("It bound an empty directory in place of the host's.")
@@ -245,6 +247,14 @@ class _Container(ContainerSandbox):
         # Another Python could keep no bytecode in a lent layer, so each of its processes would compile it again.
         if proof != "usable" or not self.runs_host_bytecode:
             self.layer_directory = None
+        self._uncompiled = standard_library if proof == "usable" and standard_library != "compiled" else None
+
+    def borrow_bytecode(self, run: Sequence[str]) -> None:
+        """`run` are the arguments that start another container of its image."""
+        if self._on_host and self._uncompiled:
+            image = self.image, self._uncompiled
+            if name := bytecode.lend(self._program, run, image, self._on_host / "layers"):
+                self._env[BYTECODE_VARIABLE] = f"{_LAYERS}/{name}"
 
     async def upload(self, path: str, data: bytes) -> None:
         """The watchdog's stdin takes bytes as they are, at half the cost of the guest's stream of text."""

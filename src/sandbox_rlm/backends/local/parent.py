@@ -27,7 +27,6 @@ import time
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.machinery import SourceFileLoader
 from typing import Any, NoReturn
 
 from sandbox_rlm.backends.local import landlock, scratch, syscalls
@@ -127,6 +126,7 @@ class WarmStart(Start):
         before = _mapped(status)
         if plan.command:
             _load_libraries(preloaded, plan.command, self.variables_read)
+        sys.modules["_sandbox_rlm.guest.bytecode"].uncompiled.clear()  # or every guest would report them again
         self.inherited = _mapped(status) - before
         os.close(status)
         environ.__class__ = ordinary
@@ -168,14 +168,9 @@ class WarmStart(Start):
 
 
 def _load_libraries(preloaded: types.ModuleType, libraries: list[str], variables_read: list[str]) -> None:
-    imports = sys.modules["_sandbox_rlm.guest.worker.imports"]
-    methods = {name: getattr(SourceFileLoader, name) for name in ("get_data", "set_data", "get_code")}
-    if bytecode := os.environ.get("SANDBOX_RLM_BYTECODE"):
-        imports.use_shared_bytecode(bytecode, [])
     preloaded.finder.load(libraries, variables_read)
-    imports.describe_guest()  # It keeps what it has read of the installed packages, which `import dspy` needs.
-    for name, method in methods.items():  # Each worker turns the shared bytecode on for itself.
-        setattr(SourceFileLoader, name, method)
+    # This keeps what it has read of the installed packages, which `import dspy` needs.
+    sys.modules["_sandbox_rlm.guest.worker.imports"].describe_guest()
 
 
 def _run(code: str, namespace: dict[str, Any]) -> int:

@@ -19,22 +19,20 @@ import os
 import re
 import sys
 import threading
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
 from typing import Any
 
 from ...protocol.messages import Need, Resume
 from ...values import codec, errors
-from .. import preloaded
+from .. import bytecode, preloaded
 from ..inbox import Inbox
 from . import dspy_internals, local_limits, origin
 from .layers import Layers, active_layers, forget_modules
 from .link import Link
 from .stubs import Stubs
 
-_BYTECODE = os.environ.get("SANDBOX_RLM_BYTECODE")  # what the host has compiled for a local guest
 _MOST_UNCOMPILED = 3000
 _IMPORT_MACHINERY = (
     "importlib", "importlib.util", "importlib._bootstrap", "importlib._bootstrap_external",
@@ -50,9 +48,6 @@ class Importer:
     def __init__(self, link: Link, inbox: Inbox, stubs: Stubs, adjustments: dict[str, Callable[[Any], None]]) -> None:
         self._link = link
         self._inbox = inbox
-        self._uncompiled: list[str] = []
-        if _BYTECODE:
-            use_shared_bytecode(_BYTECODE, self._uncompiled)
         self._layers = Layers(inbox)
         self._layers.restore()
         local_limits.keep_joblib_to_threads()
@@ -83,8 +78,8 @@ class Importer:
 
     def take_uncompiled(self) -> list[str] | None:
         """The modules that had no bytecode, since this was last asked."""
-        taken = self._uncompiled[:_MOST_UNCOMPILED]
-        del self._uncompiled[: len(taken)]
+        taken = bytecode.uncompiled[:_MOST_UNCOMPILED]
+        del bytecode.uncompiled[: len(taken)]
         return taken or None
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -312,36 +307,3 @@ def _after_loading(spec: Any, adjust: Callable[[ModuleType], None]) -> None:
 def _start_by_fork(multiprocessing: Any) -> None:
     """Only a forked child has the functions that steps defined. Code can still choose another method."""
     multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")
-
-
-# Lets a local guest use bytecode that the host compiled, and notes the modules that had none.
-#
-# uv installs packages without bytecode, and a confined guest cannot write it beside them. Nor may it write any for
-# later guests, which would then run whatever it liked.
-
-
-def use_shared_bytecode(directory: str, uncompiled: list[str]) -> None:
-    """From now on, the path of each module that has to be compiled is added to `uncompiled`."""
-    loaders: Any = SourceFileLoader
-    read, write, load = loaders.get_data, loaders.set_data, loaders.get_code
-    ending = f".{sys.implementation.cache_tag}.pyc"
-
-    def get_data(loader: SourceFileLoader, path: str) -> Any:
-        if str(path).endswith(ending):
-            with contextlib.suppress(OSError):
-                data = read(loader, f"{directory}{loader.path}{ending}")
-                if zlib.crc32(memoryview(data)[:-4]).to_bytes(4, "big") == data[-4:]:
-                    return data  # Python goes on to check that it was made from the source as it is now
-        return read(loader, path)
-
-    def set_data(loader: SourceFileLoader, *args: Any, **kwargs: Any) -> None:
-        uncompiled.append(str(loader.path))
-        write(loader, *args, **kwargs)
-
-    def get_code(loader: SourceFileLoader, name: str) -> Any:
-        try:
-            return load(loader, name)
-        except (EOFError, ValueError, TypeError):  # Python trusts any bytecode whose header is right
-            return loader.source_to_code(read(loader, loader.path), loader.path)
-
-    loaders.get_data, loaders.set_data, loaders.get_code = get_data, set_data, get_code

@@ -1,7 +1,7 @@
 """watchdog SECONDS PROOF: process 1 of a container, which ends with its stdin or its lease.
 
-It first prints which bytecode this Python runs, and whether the host's file PROOF is missing, denied or usable. Each
-request then gets a line, which is empty or says what failed:
+It first prints three words: which bytecode this Python runs, whether the host's file PROOF is missing, denied or
+usable, and what `standard_library` gives. Each request then gets a line, which is empty or says what failed:
 
     lease SECONDS
     file SIZE PATH_IN_HEX, and then SIZE bytes
@@ -24,6 +24,17 @@ def look_at(path: str) -> str:
     return "usable" if posix.access(path, posix.R_OK | posix.X_OK) else "denied"  # as on a noexec file system
 
 
+def standard_library() -> str:
+    """A stamp of its sources, unless it is compiled. Nothing imports `this`, so that has bytecode only if all has."""
+    folder = sys.modules["encodings"].__path__[0].rpartition("/")[0]
+    if posix.access(f"{folder}/__pycache__/this.{sys.implementation.cache_tag}.pyc", posix.R_OK):
+        return "compiled"
+    try:
+        return f"{sys.hexversion}-{posix.stat(f'{folder}/this.py').st_mtime}"
+    except OSError:
+        return "compiled"  # it has no sources
+
+
 def write(size: str, path_in_hex: str) -> None:
     import os
 
@@ -37,7 +48,9 @@ def write(size: str, path_in_hex: str) -> None:
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps orphans
 signal.signal(signal.SIGALRM, lambda *_: sys.exit("Its lease ran out."))
 renew(sys.argv[1])
-print(sys.modules["_frozen_importlib_external"].MAGIC_NUMBER.hex(), look_at(sys.argv[2]), flush=True)
+print(
+    sys.modules["_frozen_importlib_external"].MAGIC_NUMBER.hex(), look_at(sys.argv[2]), standard_library(), flush=True
+)
 for line in sys.stdin.buffer:
     request, *arguments = line.decode().split()
     failure = ""
