@@ -22,7 +22,10 @@ FIELDS = [{"name": "answer"}]
         ("open('notes.txt')", "others[0]"),
         ("open('project/src/app.py')", "repo / 'src/app.py'"),
         ("open('src/app.py')", "repo / 'src/app.py'"),
+        ("import sqlite3; sqlite3.connect('notes.txt').execute('select * from notes')", "others[0]"),
+        ("import duckdb; duckdb.connect('notes.txt').sql('select * from notes')", "others[0]"),
         ("open('unknown.csv')", None),
+        ("import sqlite3; sqlite3.connect('own.db').execute('select * from notes')", None),
     ],
 )
 def test_opening_an_input_by_its_name_names_the_variable(interpreters, tmp_path, code, expression):

@@ -18,7 +18,7 @@ _NAMES = """
     .docker/config.json .config/gcloud .config/gh .cargo/credentials* .gem/credentials .m2/settings.xml
     huggingface/token huggingface/stored_tokens
 """
-NAME_PATTERN = "|".join(f"(?:.*/)?{fnmatch.translate(name)}" for name in _NAMES.split())
+NAME_PATTERN = f"(?:.*/)?(?:{'|'.join(map(fnmatch.translate, _NAMES.split()))})"
 _is_credential = re.compile(NAME_PATTERN).match
 _is_example = re.compile(r"(^|[._-])(example|sample|template|dist)([._-]|$)").search
 
@@ -34,9 +34,9 @@ _SECRET_SETTING = re.compile(rb"(?im)^[ \t]*(extraheader|helper|[\w-]*(token|pas
 
 
 def is_named_as_credential(path: Path) -> bool:
-    parent, name = path.parent.name.lower(), path.name.lower()
+    *_, parent, name = "", "", *(part.lower() for part in path.parts[-2:])
     # A wildcard must not reach from a folder's name into the name of what it holds.
-    in_known_folder = not _is_credential(f"{parent}/_") and _is_credential(f"{parent}/{name}")
+    in_known_folder = _is_credential(f"{parent}/{name}") and not _is_credential(f"{parent}/_")
     return bool(_is_credential(name) or in_known_folder) and not _is_example(name)
 
 
@@ -47,7 +47,7 @@ def holds_private_key(path: Path, size: int) -> bool:
 
 def without_git_logins(path: Path) -> bytes | None:
     """What to send in place of one of git's own files, if it has a token or a password in it."""
-    if not _GIT_RECORD.search(path.as_posix()):
+    if ".git" not in str(path) or not _GIT_RECORD.search(path.as_posix()):
         return None
     original = path.read_bytes()
     clean = _SECRET_SETTING.sub(b"", os.fsencode(without_logins(os.fsdecode(original))))

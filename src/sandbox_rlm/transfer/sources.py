@@ -124,13 +124,14 @@ def joined(top: str, below: str) -> str:
     return below if top in ("", ".") else f"{top.removesuffix('/')}/{below}"
 
 
-def why_held_back(path: Path) -> str | None:
-    """By its own name and contents, whatever git says of it."""
+def why_held_back(path: Path, status: os.stat_result | None = None) -> str | None:
+    """By its own name and contents, whatever git says of it. `status` is its `lstat`, if that is known."""
     if credentials.is_named_as_credential(path):
         return CREDENTIALS
-    if not path.exists():
-        return None
-    status = path.stat()
+    if status is None or stat.S_ISLNK(status.st_mode):
+        if not path.exists():
+            return None
+        status = path.stat()
     if stat.S_ISDIR(status.st_mode):
         is_environment = os.path.exists(path / "pyvenv.cfg") or os.path.exists(path / "conda-meta")
         return "a virtual environment" if is_environment else None
@@ -172,7 +173,7 @@ class _Selection:
         elif repository and not around.is_included and repository.ignores(in_repository, path):
             why = IGNORED
         else:
-            why = around.held_back or why_held_back(path)
+            why = around.held_back or why_held_back(path, item.status)
 
         if stat.S_ISLNK(item.status.st_mode) or getattr(item.status, "st_reparse_tag", 0) == _JUNCTION:
             if is_committed and is_inner_link(name, target := text_of_link(path)):

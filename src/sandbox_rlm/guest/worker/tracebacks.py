@@ -47,6 +47,10 @@ def advice_on(error: BaseException, trace: str, inputs: Mapping[str, Any], tools
     is_missing = re.search("(?i)no such file|no files? found|not found|does not exist|can't open", message)
     if is_missing and (expression := next(_inputs_meant(message[:2000], inputs), None)):
         return f"That is not in the working directory. Its path is in a variable: use `{expression}`.\n"
+    if re.search("(?i)no such table|table with name .* does not exist", message):
+        for expression, path in _paths_in(inputs):
+            if os.path.isfile(name := os.path.basename(path)) and not os.path.samefile(name, path):
+                return f"Connecting to {name!r} made a new database. The input is in a variable: use `{expression}`.\n"
     if "out of pty devices" in message:
         return "This sandbox has no terminals to give. Use pipes, as in subprocess.run(..., capture_output=True).\n"
     if message == "EOFError\n" and "in Manager\n" in trace:
