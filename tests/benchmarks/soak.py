@@ -117,6 +117,12 @@ def usage():
     }
 
 
+def settle_interned_strings():
+    """pathlib interns names. After some 30,000 have come and gone, Python doubles their table once, by about 2 MiB."""
+    for number in range(200_000):
+        Path(f"name-{number}").name  # noqa: B018
+
+
 class Call:
     """One RLM call, or two turns of a conversation, and the faults. Its number decides all of that."""
 
@@ -237,6 +243,7 @@ def many_calls(backend, provider, count, threads):
     cold, processes = usage(), set(psutil.Process().children(recursive=True))
     Call(0, backend, provider, ["frame"]).run()  # The first one imports modules, and the next 100 calls may have none.
     run(range(-100, 0))  # imports the SDK, and lets its pools and the allocator reach their working size
+    settle_interned_strings()
     before, began = usage(), time.monotonic()
     sandboxes, troubled, kinds = count_faults(run(range(count)), provider)
     after = usage()
