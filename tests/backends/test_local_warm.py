@@ -66,7 +66,7 @@ class TestWithEveryLibrary:
 
     @pytest.fixture
     def with_proc(self, box):
-        if not box("import os; os.getppid() == 2 and os.access('/proc/1', 0)"):
+        if not box("import os; os.getppid() == 1 and os.access('/proc/1', 0)"):
             pytest.skip("the guest has no /proc of its own")
 
     @pytest.mark.parametrize("name", programs.LIBRARIES)

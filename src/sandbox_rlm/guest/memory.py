@@ -36,7 +36,7 @@ class Gauge:
     """Reads whichever limits this guest can see: the machine's, its cgroups' and a process's own."""
 
     def __init__(self) -> None:
-        machine = 1024 * _numbers("/proc/meminfo").get("MemTotal:", math.inf)
+        machine = 1024 * _number(_text("/proc/meminfo"), "MemTotal:", math.inf)
         soft_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
         self._per_process = math.inf if soft_limit == resource.RLIM_INFINITY else soft_limit
         self._cgroups = [cgroup for cgroup in _limited_cgroups() if cgroup[0] < machine]
@@ -51,12 +51,12 @@ class Gauge:
         return f", of which the sandbox has {self.limit // MiB:.0f} MiB" if self.limit < math.inf else ""
 
     def room(self, pid: int) -> float:
-        rooms = [1024 * _numbers("/proc/meminfo").get("MemAvailable:", math.inf)]
+        rooms = [1024 * _number(_text("/proc/meminfo"), "MemAvailable:", math.inf)]
         for limit, statistics, held in self._cgroups:
-            numbers = _numbers(statistics)
-            rooms.append(limit - sum(numbers.get(name, 0) for name in held))
+            text = _text(statistics)
+            rooms.append(limit - sum(_number(text, f"{name} ", 0) for name in held))
         if self._per_process < math.inf:
-            rooms.append(self._per_process - 1024 * _numbers(f"/proc/{pid}/status").get("VmData:", 0))
+            rooms.append(self._per_process - 1024 * _number(_text(f"/proc/{pid}/status"), "VmData:", 0))
         return min(rooms)
 
 
@@ -73,9 +73,10 @@ def _limited_cgroups() -> list[tuple[int, str, tuple[str, ...]]]:
     return found  # type: ignore[return-value]
 
 
-def _numbers(path: str) -> dict[str, float]:
-    rows = map(str.split, _text(path).splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+def _number(text: str, label: str, otherwise: float) -> float:
+    """The one after `label`, which begins a line."""
+    words = f"\n{text}".partition(f"\n{label}")[2].split(maxsplit=1)
+    return int(words[0]) if words and words[0].isdigit() else otherwise
 
 
 def _text(path: str) -> str:

@@ -9,7 +9,6 @@ The supervisor adopts orphans, so the guest's processes are exactly its descenda
 
 import os
 import resource
-import select
 
 from sandbox_rlm.backends.local import landlock, namespaces, scratch, syscalls
 from sandbox_rlm.backends.local.file_calls import FileCallProxy
@@ -19,7 +18,6 @@ from sandbox_rlm.guest import seccomp
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SIGKILL = 9
-_SECONDS_TO_DIE = 0.0005
 
 
 def adopt_orphans() -> None:
@@ -34,15 +32,11 @@ def die_with_parent() -> None:
 
 
 def isolate(plan: Plan) -> bool:
-    """Continue as the first process of new namespaces. After False, this process is fit only to exit."""
+    """Enter new namespaces, in which the next child is process 1. After False, this process is fit only to exit."""
     try:
         namespaces.enter(plan)
     except OSError:
         return False
-    die_with_parent()
-    if os.fork():
-        os.wait()
-        os._exit(0)
     return True
 
 
@@ -104,13 +98,14 @@ class Confinement:
 
 def kill_all(plan: Plan, keeper: int) -> None:
     """Kill until no child is left. Orphans become our children, so that means no descendant is."""
-    # With namespaces this is enough, and saves the search: they end with their first process.
-    kill([keeper, -keeper])
-    os.waitpid(keeper, 0)
-    _reap(-keeper, 0)
-    while _reap(-1, os.WNOHANG):
-        kill(_descendants())
-        select.select([], [], [], _SECONDS_TO_DIE)
+    try:
+        while True:
+            kill(_descendants())
+            os.wait()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+    except ChildProcessError:
+        pass
 
 
 def own_pid() -> int:
@@ -119,9 +114,7 @@ def own_pid() -> int:
 
 
 def guest_processes(plan: Plan, keeper: int, first: int) -> list[int]:
-    # With namespaces the first process's parent is a second keeper, whose death would end them all.
-    keepers = (keeper, _parent(first))
-    return [pid for pid in _descendants() if pid not in keepers]
+    return [pid for pid in _descendants() if pid != keeper]
 
 
 def is_over_memory(plan: Plan, pids: list[int]) -> bool:
@@ -146,16 +139,6 @@ def unnamed_bytes(plan: Plan, pids: list[int]) -> int:
         if status.st_dev == device and not status.st_nlink:
             sizes[status.st_ino] = status.st_blocks * 512
     return sum(sizes.values())
-
-
-def _reap(children: int, options: int) -> bool:
-    """Collect those that have ended, and say whether any is left."""
-    try:
-        while os.waitpid(children, options)[0]:
-            pass
-    except ChildProcessError:
-        return False
-    return True
 
 
 def _volunteer_for_oom_killer() -> None:

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from sandbox_rlm.backends.base import BackendError, DiskFull, Receiver, SandboxGone, Spec
 from sandbox_rlm.backends.local import disk, policy, scratch, warm
@@ -24,6 +25,12 @@ _LAUNCHER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "launch.py"
 _SECONDS_TO_FORK = 5
 _READ_SIZE = 2**16
 _MOST_A_PIPE_HOLDS = 2**20
+
+
+class _Given(NamedTuple):
+    grants: policy.Grants
+    env: dict[str, str]
+    bytecode: str | None
 
 
 def explain(error: Exception) -> str:
@@ -68,6 +75,7 @@ class LocalSandbox:
         self._outcome: asyncio.Future[str] = self._loop.create_future()
         self._has_room = asyncio.Event()
         self._closed = False
+        self._given: _Given | None = None
         self._supervisor: subprocess.Popen[bytes] | None = None  # if it is this process's child
 
     async def start(self, parent: warm.Parent | None) -> "LocalSandbox":
@@ -160,18 +168,21 @@ class LocalSandbox:
 
     def _prepare(self, command: list[str]) -> None:
         scratch.lay_out(self._root)
-        network, directory = self._spec.network, scratch.guest_directory(self._root)
+        grants, env, bytecode = self._given or self._work_out_what_is_given()
         layers = self.layer_directory = new_layer_directory(self.id) or f"{self._root}/layers"
         os.makedirs(layers, exist_ok=True)
-        bytecode = bytecode_directory()
-        grants = (self._parent.grants(network) if self._parent else policy.Grants(network)).with_cached(
-            layers, bytecode
-        )
-        env = policy.guest_environment(directory, self._memory_mb, grants, self._spec.env, bytecode)
+        grants, network = grants.with_cached(layers, bytecode), self._spec.network
         caps = self._memory_mb << 20, self._scratch_mb << 20
         mounts = tuple(self._link_mounts())
         self.mounted = {name: path for name, path, _, _ in mounts}
         Plan(self._root, command, env, grants.readable, grants.links, network, *caps, layers, mounts).save()
+
+    def _work_out_what_is_given(self) -> _Given:
+        network, directory, bytecode = self._spec.network, scratch.guest_directory(self._root), bytecode_directory()
+        grants = self._parent.grants(network) if self._parent else policy.Grants(network)
+        return _Given(
+            grants, policy.guest_environment(directory, self._memory_mb, grants, self._spec.env, bytecode), bytecode
+        )
 
     def _link_mounts(self) -> Iterator[PlannedMount]:
         for number, mount in enumerate(self._spec.mounts):
@@ -197,6 +208,8 @@ class LocalSandbox:
                 theirs.callback(os.close, root := os.open(self._root, os.O_PATH))
                 parent.fork([root, control, stdin, stdout, stderr])
                 theirs.close()  # so that the channel ends if the parent dies
+                with suppress(OSError, BackendError):  # `run` meets the same trouble, and explains it.
+                    self._given = self._work_out_what_is_given()  # Meanwhile the parent forks.
                 self._supervisor_exit = await self._hear_from_fork(parent)
             else:
                 self._supervisor_exit = self._launch(control, stdin, stdout, stderr)

@@ -110,12 +110,15 @@ def _empty(path: str, directory: int, top: int) -> list[str]:
     for entry in list(os.scandir(directory)):
         if sys.platform == "darwin" and entry.stat(follow_symlinks=False).st_flags:
             os.lchflags(f"{path}/{entry.name}", 0)  # A file's owner can mark it as one that cannot be deleted.
-        if entry.is_dir(follow_symlinks=False):
+        if not entry.is_dir(follow_symlinks=False):
+            os.unlink(entry.name, dir_fd=directory)
+            continue
+        try:
+            os.rmdir(entry.name, dir_fd=directory)
+        except OSError:  # It is not empty.
             moved.append(os.urandom(8).hex())
             os.chmod(entry.name, 0o700, dir_fd=directory)
             os.rename(entry.name, moved[-1], src_dir_fd=directory, dst_dir_fd=top)
-        else:
-            os.unlink(entry.name, dir_fd=directory)
     return moved
 
 

@@ -59,6 +59,15 @@ def serve(directory: str, ready: bytes, listener: "socket | None" = None) -> NoR
     os._exit(0)
 
 
+def _reap_children() -> dict[int, int]:
+    """The status of each that has ended. As process 1 of a local sandbox, the relay is also the parent of orphans."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = child[1]
+    return ended
+
+
 class _Step:
     """The step that the worker has been given, and how far the relay is with stopping it."""
 
@@ -106,8 +115,9 @@ class _Relay:
     def _handle(self, readable: list[int]) -> None:
         if self._signalled in readable:
             os.read(self._signalled, 4096)
-            if self._worker and (cause := self._worker.cause_of_death()):
-                self._report_death(self._worker, cause)
+            ended = _reap_children()
+            if self._worker and self._worker.pid in ended:
+                self._report_death(self._worker, self._worker.cause_of_death(ended[self._worker.pid]))
         if worker := self._worker:
             if worker.printed in readable:
                 self._printed.write(worker.read_printed())

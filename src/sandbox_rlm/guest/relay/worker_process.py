@@ -83,11 +83,8 @@ class WorkerProcess:
         self._signal_group(signal.SIGKILL)
         os.kill(self.pid, signal.SIGKILL)  # it may have left its group
 
-    def cause_of_death(self) -> str | None:
-        """None while it lives."""
-        pid, status = os.waitpid(self.pid, os.WNOHANG)
-        if not pid:
-            return None
+    def cause_of_death(self, status: int) -> str:
+        """For when it has ended, with the status that `waitpid` gave."""
         self._signal_group(signal.SIGKILL)  # its children hold memory, and have nobody to answer to
         code = os.waitstatus_to_exitcode(status)
         if self._why_killed:

@@ -20,12 +20,10 @@ class Cell:
     def __init__(self, code: str, filename: str, tools: Collection[str]) -> None:
         self._source = Source(filename, code)
         tree = ast.parse(code, filename)
-        nodes = ast.walk(tree) if "import" in code else ()
-        self.imports = [node for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))]
+        self.imports = [node for node in _statements(tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
         if "await" in code:
             _let_tools_be_awaited(tree, tools)
-        if "except" in code:
-            _let_submit_through(tree)
+        _let_submit_through(tree)
         self._parts = _compile(tree, filename)
         self._source.keep_for(self._parts)
         self.awaits = any(part.co_flags & _CO_COROUTINE for part in self._parts)
@@ -71,9 +69,18 @@ def _compile(tree: ast.Module, filename: str) -> list[types.CodeType]:
     return parts
 
 
+def _statements(tree: ast.Module) -> list[ast.AST]:
+    """At any depth, with the clauses that hold them. `ast.walk` would visit every expression too, which is slow."""
+    found: list[ast.AST] = list(tree.body)
+    for node in found:
+        for block in ("body", "handlers", "cases", "orelse", "finalbody"):
+            found += getattr(node, block, ())
+    return found
+
+
 def _let_submit_through(tree: ast.Module) -> None:
     """Begin every catch-all handler with a check, so that a retry loop cannot carry on past SUBMIT."""
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         if isinstance(node, ast.ExceptHandler) and (node.type is None or "BaseException" in ast.dump(node.type)):
             check = ast.Expr(ast.Call(ast.Name(STOP_IF_SUBMITTED, ast.Load()), [], []))
             node.body.insert(0, ast.fix_missing_locations(ast.copy_location(check, node)))

@@ -22,6 +22,8 @@ from .link import Link
 STOP_IF_SUBMITTED = "__stop_if_submitted__"
 AS_AWAITABLE = "__as_awaitable__"
 
+_NAMES_IN_HINTS = {**vars(typing), "typing": typing}
+
 
 class Submitted(BaseException):
     """Unwinds the step. The answer is already recorded, so catching this changes nothing."""
@@ -139,10 +141,12 @@ def _set_signature(stub: Any, parameters: list[list[Any]], returns: str | None) 
     hints = stub.__annotations__ = {}
 
     def annotation(name: str, text: str | None) -> Any:
+        if not text:
+            return Parameter.empty
         try:
-            hints[name] = eval(text or "", {**vars(typing), "typing": typing})
+            hints[name] = eval(text, _NAMES_IN_HINTS)
         except Exception:
-            return text or Parameter.empty  # a class of the host's, which only has a name here
+            return text  # a class of the host's, which only has a name here
         return hints[name]
 
     stub.__signature__ = Signature(

@@ -126,6 +126,8 @@ class Worker:
         except BaseException as error:
             self._is_in_model_code = False
             self._alarms.mute()
+            if submission := self._stubs.end_step():
+                return cell, submission
             text, inputs = format_error(error), {name: self._namespace.get(name) for name in step.inputs}
             outcome = "raised", text + advice_on(error, text, inputs, self._stubs.called), NO_BODY
         return cell, self._stubs.end_step() or outcome
