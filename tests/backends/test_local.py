@@ -834,6 +834,22 @@ class TestDisk:
 
         asyncio.run(main())
 
+    def test_the_host_reads_a_guests_files_in_place_but_follows_none_of_its_links(self, tmp_path):
+        (tmp_path / "key").write_text("the host's")
+        with SandboxInterpreter(backend="local") as box:
+            box(
+                f"import os; os.symlink('{tmp_path}', 'folder'); os.symlink('{tmp_path}/key', 'key'); os.mkfifo('pipe')"
+            )
+            box("os.mkdir('own'); open('own/file', 'w').write('0123'); os.symlink('own', 'inner')")
+            sandbox = box._session._repl.connection.sandbox
+            assert sandbox.read_in_place([("own/file", 1, 2), ("own/file", 3, 2**40)]) == [b"12", b"3"]
+            for path in ("folder/key", "key", "pipe", "own", "../../plan", f"{tmp_path}/key", "inner/file"):
+                assert sandbox.read_in_place([(path, 0, 100)]) is None, path
+            assert box.read_file("inner/file") == b"0123"
+            for path in ("folder/key", "key", "pipe"):
+                with pytest.raises(OSError):
+                    box.read_file(path)
+
     @pytest.fixture
     def small_disk(self, monkeypatch, tmp_path):
         """A disk of 64 MiB that holds only `tmp_path`. Gives a function that writes so many MiB there."""

@@ -73,7 +73,7 @@ def mode(request, monkeypatch, tmp_path):
     patch_launcher(
         monkeypatch, tmp_path, imitating_macos(tmp_path) if request.param == "macOS" else MODES[request.param] or "0"
     )
-    if request.param != "macOS" and "no namespaces" not in request.param and run("print(os.getpid())") != "2\n":
+    if request.param != "macOS" and "no namespaces" not in request.param and run("print(os.getpid())") != "1\n":
         pytest.skip("this machine denies user namespaces")
     return request.param
 

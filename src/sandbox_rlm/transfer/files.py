@@ -126,7 +126,8 @@ def read(path: str, connection: Connection) -> bytes:
 def read_spans(spans: list[Span], connection: Connection, until: float) -> list[bytes]:
     """The host asks for a piece at a time, so a large file never holds up the channel."""
     with connection.tracer.span("download") as span:
-        parts = connection.ask("read", spans, until=until)
+        read_in_place = getattr(connection.sandbox, "read_in_place", None)  # a local sandbox's files are on this disk
+        parts = (read_in_place and read_in_place(spans)) or connection.ask("read", spans, until=until)
         if type(parts) is not list or len(parts) != len(spans):
             raise ProtocolError("a malformed file")
         if any(

@@ -142,6 +142,13 @@ class LocalSandbox:
             kind = DiskFull if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else BackendError
             raise kind(f"Cannot write {path!r} in the local sandbox: {explain(error)}") from error
 
+    def read_in_place(self, spans: list[tuple[str, int, int]]) -> list[bytes] | None:
+        """From any thread. None if the guest has to be asked, as for a link, a file elsewhere or any error."""
+        try:
+            return scratch.read_spans(self._root, spans)
+        except (OSError, ValueError):
+            return None
+
     async def close(self) -> None:
         if self._closed or os.getpid() != self._owner:
             return

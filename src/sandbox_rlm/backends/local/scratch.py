@@ -9,6 +9,7 @@ root, the mount itself is bound at that path.
 """
 
 import os
+import stat
 import sys
 
 TEMPORARY = ("/tmp", "/var/tmp")
@@ -50,21 +51,9 @@ def lay_out(root: str) -> None:
 
 def write_file(root: str, path: str, data: bytes) -> None:
     """Write a new file inside the guest's directory, following no link and opening nothing the guest made."""
-    top = guest_directory(root)
-    if path.startswith(f"{FIXED_ROOT}/"):
-        path = root + path.removeprefix(FIXED_ROOT)
-    *parents, name = parts = path.removeprefix(f"{top}/").split("/")
-    if not path.startswith(f"{top}/") or ".." in parts:
-        raise PermissionError("it is outside the sandbox")
-    directory = _open_directory(top)
+    folder, _, name = _below_guest_directory(root, path).rpartition("/")
+    directory = _open_folder(root, folder, make=True)
     try:
-        for parent in filter(None, parents):
-            try:  # noqa: SIM105
-                os.mkdir(parent, 0o700, dir_fd=directory)
-            except FileExistsError:
-                pass
-            directory, above = _open_directory(parent, directory), directory
-            os.close(above)
         try:  # noqa: SIM105
             os.unlink(name, dir_fd=directory)
         except FileNotFoundError:
@@ -73,6 +62,55 @@ def write_file(root: str, path: str, data: bytes) -> None:
             file.write(data)
     finally:
         os.close(directory)
+
+
+def read_spans(root: str, spans: list[tuple[str, int, int]]) -> list[bytes]:
+    """Read from regular files in the guest's directory, following no link. A span is a path, an offset and a length."""
+    parts, open_folder, directory = [], "", _open_folder(root, "")
+    try:
+        for path, offset, length in spans:
+            absolute = os.path.join(guest_directory(root), "work", path)
+            folder, _, name = _below_guest_directory(root, absolute).rpartition("/")
+            if folder != open_folder:
+                open_folder, directory, last = folder, _open_folder(root, folder), directory
+                os.close(last)
+            file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+            try:
+                if not stat.S_ISREG((status := os.fstat(file)).st_mode):
+                    raise PermissionError("it is not a regular file")
+                parts.append(os.pread(file, max(min(length, status.st_size - offset), 0), offset))
+            finally:
+                os.close(file)
+    finally:
+        os.close(directory)
+    return parts
+
+
+def _below_guest_directory(root: str, path: str) -> str:
+    """`path` is absolute, as the host or the guest knows it."""
+    top = f"{guest_directory(root)}/"
+    if path.startswith(f"{FIXED_ROOT}/"):
+        path = root + path.removeprefix(FIXED_ROOT)
+    if not path.startswith(top) or ".." in path.removeprefix(top).split("/"):
+        raise PermissionError("it is outside the sandbox")
+    return path.removeprefix(top)
+
+
+def _open_folder(root: str, folder: str, make: bool = False) -> int:
+    """One level at a time from the guest's directory, so that no link is followed."""
+    directory = _open_directory(guest_directory(root))
+    for name in filter(None, folder.split("/")):
+        above = directory
+        try:
+            if make:
+                try:  # noqa: SIM105
+                    os.mkdir(name, 0o700, dir_fd=above)
+                except FileExistsError:
+                    pass
+            directory = _open_directory(name, above)
+        finally:
+            os.close(above)
+    return directory
 
 
 def return_layers(directory: str) -> None:

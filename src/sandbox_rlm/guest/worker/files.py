@@ -12,7 +12,7 @@ import zlib
 from typing import IO, Any
 
 from ...protocol.limits import MAX_OUTPUT_BYTES, MiB
-from ...protocol.listing import FILE, FLUSHED, FOLDER, LINK, WHOLE, Entry, Listing, Part
+from ...protocol.listing import FILE, FLUSHED, FOLDER, LINK, WHOLE, Entry, Part
 from ...protocol.messages import NO_BODY
 from ...values import codec
 from ..inbox import Inbox
@@ -127,7 +127,7 @@ class Files:
         path = os.path.normpath(os.path.join(self.root, path))
         return path, os.path.relpath(path, self.root)
 
-    def listing(self, path: str, thorough: bool, keeps_links: bool) -> Listing:
+    def listing(self, path: str, thorough: bool, keeps_links: bool) -> dict[str, list[Any]]:
         """Open files are flushed first. A thorough listing also looks for other writers, and has checksums."""
         from . import writers
 
@@ -155,7 +155,7 @@ class Files:
                 kind = "busy" if is_shared or found != tree.get(name) else kind
             return Entry(kind, found.size, version, _checksum(found) if has_checksums else None, found.is_executable)
 
-        return {name: describe(name, found) for name, found in later.items()}
+        return {name: list(describe(name, found)) for name, found in later.items()}  # a list is quicker to send
 
     def _as_path(self, path: str) -> Any:
         from pathlib import Path
