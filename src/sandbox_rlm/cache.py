@@ -316,6 +316,7 @@ SHARED = "shared"
 """The directory in the cache that holds those parts. No guest can read the whole of it."""
 
 SANDBOX_PREFIX = "sandbox-"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def cache_directory() -> Path:
@@ -328,7 +329,7 @@ def site_directories() -> list[str]:
 
 
 def module_directories() -> list[str]:
-    return [*site_directories(), sysconfig.get_path("stdlib")]
+    return [*site_directories(), _STANDARD_LIBRARY]
 
 
 def bytecode_directory() -> str | None:

@@ -11,7 +11,8 @@ import psutil
 import sandbox_rlm
 from sandbox_rlm.backends.local import sandbox, warm
 
-NO_NAMESPACES = "seccomp.install(seccomp.always(seccomp.DENY, 'unshare'))"
+# As Docker's profile does. The flag is CLONE_NEWUSER.
+NO_NAMESPACES = "seccomp.install(seccomp.always(seccomp.DENY, 'unshare') + seccomp.only('clone', [(0, 0x10000000, 0)]))"
 _IMPORTS = "from sandbox_rlm.guest import seccomp; from sandbox_rlm.backends.local import landlock, syscalls"
 
 

@@ -125,7 +125,7 @@ def kernel(request, before_launch, starts):
 
 @pytest.fixture
 def namespaces():
-    if run("print(os.getpid())").out != b"2\n":
+    if run("print(os.getpid())").out != b"1\n":
         pytest.skip("this machine denies user namespaces")
 
 
@@ -382,7 +382,7 @@ class TestProcess:
             assert os.listdir("/dev/pts") == ["ptmx"] and fails(os.mkdir, "/new") and fails(os.chroot, ".")
             assert fails(os.stat, "/proc/1/cwd/plan") and fails(os.stat, "/../plan")
             if not fails(os.listdir, "/proc"):
-                assert sorted(filter(str.isdigit, os.listdir("/proc"))) == ["1", "2"]
+                assert sorted(filter(str.isdigit, os.listdir("/proc"))) == ["1"]
         """)
         assert not any(map(os.path.exists, names))
 
@@ -900,6 +900,17 @@ class TestLifetime:
         processes = asyncio.run(main())
         assert len(processes) >= 4
         assert not any(process.is_running() for process in processes)
+
+    def test_an_orphan_that_ends_leaves_no_zombie(self, kernel):
+        code = """
+import os, time
+orphan, deadline = int(os.popen("sleep 0.1 >/dev/null & echo $!").read()), time.monotonic() + 20
+while time.monotonic() < deadline:
+    os.kill(orphan, 0)
+    time.sleep(0.01)
+"""
+        with SandboxInterpreter(backend="local") as box:
+            assert "ProcessLookupError" in error_of(box, code)
 
     def test_close_without_run_leaks_nothing(self):
         async def main():

@@ -92,5 +92,6 @@ def test_forged_output_names_write_nothing_outside_the_directory(forger, tmp_pat
 @pytest.mark.once
 def test_a_guest_cannot_send_more_of_a_file_than_it_declared(forger):
     forger("worker = next(thing for thing in gc.get_objects() if type(thing).__name__ == 'Files')")
+    forger("import os; worker.operations['read'] = lambda spans: [b'x' * 100]; open('a', 'w').write('x')")
     with terminal("more of a file"):
-        forger("worker.operations['read'] = lambda spans: [b'x' * 100]; open('outputs/a', 'w').write('x')")
+        forger("os.symlink('../a', 'outputs/a')")  # For a link, the host has to ask even a local guest.

@@ -25,7 +25,7 @@ def local(mode, tmp_path_factory):
         box = SandboxInterpreter(backend="local")
         box(PRELUDE)
     with box:
-        if mode == "namespaces" and box("os.getppid()") != 2:
+        if mode == "namespaces" and box("os.getppid()") != 1:
             pytest.skip("this machine denies user namespaces")
         yield box
 

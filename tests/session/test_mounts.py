@@ -54,7 +54,7 @@ def in_place(backend_name):
 
 @pytest.fixture
 def can_hide(backend_name, make):
-    if backend_name == "local" and sys.platform == "linux" and make()("import os; os.getppid()") > 2:
+    if backend_name == "local" and sys.platform == "linux" and make()("import os; os.getppid()") != 1:
         pytest.skip("this machine denies user namespaces")
 
 

@@ -31,17 +31,8 @@ def die_with_parent() -> None:
     seccomp.call("prctl", _PR_SET_PDEATHSIG, _SIGKILL)
 
 
-def isolate(plan: Plan) -> bool:
-    """Enter new namespaces, in which the next child is process 1. After False, this process is fit only to exit."""
-    try:
-        namespaces.enter(plan)
-    except OSError:
-        return False
-    return True
-
-
 class Confinement:
-    """Made in the keeper before it forks the guest. The guest then calls `enter`, and the keeper `attend`."""
+    """The guest calls `enter`. Where there is a keeper, that makes it before forking the guest, and calls `attend`."""
 
     def __init__(self, plan: Plan, outsiders: list[int], isolated: bool) -> None:
         self._plan, self._outsiders, self._isolated = plan, outsiders, isolated
@@ -60,7 +51,7 @@ class Confinement:
         """Confine this process, and replace it with the plan's command."""
         plan = self._plan
         die_with_parent()
-        os.setsid()  # Out of the keeper's group, which the guest could otherwise signal or keep alive.
+        os.setsid()  # Out of its parent's group, which the guest could otherwise signal or keep alive.
         _volunteer_for_oom_killer()
         version = landlock.version()
         seccomp.forgo_new_privileges()
@@ -96,7 +87,7 @@ class Confinement:
         return rules
 
 
-def kill_all(plan: Plan, keeper: int) -> None:
+def kill_all(plan: Plan, child: int) -> None:
     """Kill until no child is left. Orphans become our children, so that means no descendant is."""
     try:
         while True:
@@ -108,12 +99,7 @@ def kill_all(plan: Plan, keeper: int) -> None:
         pass
 
 
-def own_pid() -> int:
-    """This process's id as the supervisor sees it, also from inside a namespace."""
-    return int(os.readlink("/proc/self"))
-
-
-def guest_processes(plan: Plan, keeper: int, first: int) -> list[int]:
+def guest_processes(plan: Plan, keeper: int | None) -> list[int]:
     return [pid for pid in _descendants() if pid != keeper]
 
 

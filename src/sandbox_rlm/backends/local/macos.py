@@ -69,11 +69,6 @@ def die_with_parent() -> None:
     """macOS has no signal for the death of a parent."""
 
 
-def isolate(plan: Plan) -> bool:
-    """There are no namespaces to try, and so nothing to fail."""
-    return True
-
-
 class Confinement:
     def __init__(self, plan: Plan, outsiders: list[int], isolated: bool) -> None:
         self._plan = plan
@@ -120,11 +115,7 @@ def kill_all(plan: Plan, keeper: int) -> None:
     os.waitpid(keeper, 0)
 
 
-def own_pid() -> int:
-    return os.getpid()
-
-
-def guest_processes(plan: Plan, keeper: int, first: int) -> list[int]:
+def guest_processes(plan: Plan, keeper: int | None) -> list[int]:
     return _members(plan)
 
 

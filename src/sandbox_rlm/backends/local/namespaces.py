@@ -16,6 +16,7 @@ from sandbox_rlm.guest.seccomp import call
 OWN_DEVICES = ("/dev/shm", "/dev/pts", "/dev/tty")
 
 _NEW_MOUNTS, _NEW_USERS, _NEW_PIDS, _NEW_NETWORK = 0x20000, 0x10000000, 0x20000000, 0x40000000
+_SIGCHLD = 17
 _READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC = 1, 2, 4, 8
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
@@ -31,13 +32,21 @@ _DEVICE_LINKS = {
 }
 
 
-def enter(plan: Plan) -> None:
-    """Move to the new root, except for the working directory. The next child gets process id 1."""
-    user, group = os.geteuid(), os.getegid()
-    call("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_PIDS | (0 if plan.network else _NEW_NETWORK))
+def fork() -> int:
+    """As `os.fork`, but the child is process 1 of new namespaces for users and process ids. It then calls `enter`.
+
+    `unshare` would apply only to a further child, and a fork takes milliseconds. This skips the handlers that the C
+    library and Python run at a fork, so it is only for a process with one thread.
+    """
+    return call("clone", _NEW_USERS | _NEW_PIDS | _SIGCHLD)
+
+
+def enter(plan: Plan, user: int, group: int) -> None:
+    """Move to the new root, except for the working directory. `user` and `group` are the ids from before `fork`."""
     for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
         with open(f"/proc/self/{name}", "wb", buffering=0) as file:
             file.write(text.encode())
+    call("unshare", _NEW_MOUNTS | (0 if plan.network else _NEW_NETWORK))
     _change_mounts("/", _AT_RECURSIVE, add=_READ_ONLY, propagation=_PRIVATE)  # What is bound from here is read-only.
     new_root = scratch.mount_point(plan.root)
     _fill(new_root, plan)

@@ -1,9 +1,11 @@
 """The process that outlives both guest and host, to kill what the guest started and remove its files.
 
-    host -> supervisor -> keeper -> guest
+    with namespaces:  host -> supervisor -> guest
+    without:          host -> supervisor -> keeper -> guest
 
-The keeper waits for the guest and reports how it ended. It is a separate process so that a half-finished attempt at
-namespaces can be thrown away, and so that the supervisor stays outside them.
+The supervisor stays outside the namespaces, so it can throw a half-finished attempt at them away. Inside, the guest's
+first process is process 1, and adopts orphans. Without namespaces the keeper does that, and makes a few calls for the
+guest. It reports how the guest ended.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -14,7 +16,7 @@ import select
 import sys
 import time
 
-from sandbox_rlm.backends.local import disk, scratch
+from sandbox_rlm.backends.local import disk, namespaces, scratch
 from sandbox_rlm.backends.local.plan import DISK_FULL, OVER_MEMORY, START, Plan, Start, kill, watch_exit
 from sandbox_rlm.backends.local.proof import REFUSED, Decoys, refusal
 
@@ -23,12 +25,12 @@ if sys.platform == "darwin":
 else:
     from sandbox_rlm.backends.local import linux as system
 
-_NO_NAMESPACES = b"no namespaces"
 _SECONDS_BETWEEN_MEMORY_CHECKS = 0.25
 # The signals for a guest that has no room: a warning, and one to kill with, from which the relay can tell the cause.
 # `guest.worker.local_limits` names the same two.
 _NO_ROOM, _STILL_WRITING = _signal.SIGUSR1, _signal.SIGVTALRM
 _SECONDS_TO_DIE = 0.05
+_KILLED = b"%d" % -_signal.SIGKILL
 
 
 def supervise(root: str, host: int, control: int, host_exit: int | None = None, start: Start | None = None) -> None:
@@ -72,18 +74,44 @@ def _mark_as_in_use(directory: str) -> None:
         pass  # Where there are no locks, the cache removes nothing.
 
 
+class _Guest:
+    """Its first process, and the supervisor's child, which is either that process or its keeper."""
+
+    def __init__(self, first: int, child: int, ended: int) -> None:
+        """The descriptor `ended` becomes readable when the first process has ended."""
+        self.first, self.child, self.ended = first, child, ended
+        self._keeper = None if child == first else child
+
+    def processes(self, plan: Plan) -> list[int]:
+        return system.guest_processes(plan, self._keeper)
+
+    def replaceable(self, plan: Plan) -> list[int]:
+        """All but the first process, which runs no model code, and replaces the worker that did."""
+        return [pid for pid in self.processes(plan) if pid != self.first]
+
+    def exit_code(self) -> bytes:
+        """Once `ended` is readable."""
+        if self._keeper:
+            return os.read(self.ended, 64) or _KILLED
+        return b"%d" % os.waitstatus_to_exitcode(os.waitpid(self.first, 0)[1])
+
+
 def _run(plan: Plan, endings: list[int], outsiders: list[int]) -> bytes:
     """Run the guest until it ends or the host is done with it. Nothing it started is alive afterwards."""
-    decoys = Decoys()
+    control, _ = endings
+    decoys, watch = Decoys(), disk.Watch(plan.root, plan.scratch)
     system.adopt_orphans()
-    report = _attempt(plan, decoys.port, endings, outsiders, isolated=True)
-    if report != _NO_NAMESPACES:
-        return report
+    port, room = decoys.port, watch.meter.room
+    guest = _start_in_namespaces(plan, control, port, room) if sys.platform == "linux" else None
     for name, _, _, hidden in plan.mounts:
-        if hidden:  # A grant of Landlock's can have no exceptions.
+        if hidden and not guest and sys.platform == "linux":  # A grant of Landlock's can have no exceptions.
             print(_cannot_hide(name, hidden), file=sys.stderr, flush=True)
             return b"%d" % REFUSED
-    return _attempt(plan, decoys.port, endings, outsiders, isolated=False)
+    guest = guest or _start_under_a_keeper(plan, control, port, room, outsiders)
+    try:
+        return _watch(plan, guest, endings, watch)
+    finally:
+        system.kill_all(plan, guest.child)
 
 
 def _cannot_hide(mount: str, hidden: tuple[str, ...]) -> str:
@@ -95,18 +123,41 @@ def _cannot_hide(mount: str, hidden: tuple[str, ...]) -> str:
     )
 
 
-def _attempt(plan: Plan, port: int, endings: list[int], outsiders: list[int], isolated: bool) -> bytes:
-    control, _ = endings
+def _start_in_namespaces(plan: Plan, control: int, port: int, room: int) -> _Guest | None:
+    """None if the kernel refuses any part of them."""
+    user, group = os.geteuid(), os.getegid()
+    news, announcer = os.pipe()
+    try:
+        child = namespaces.fork()
+    except OSError:
+        child = None
+    if child == 0:
+        try:
+            os.close(control)
+            system.die_with_parent()
+            namespaces.enter(plan, user, group)
+            os.write(announcer, b".")
+            _become_guest(system.Confinement(plan, [], isolated=True), port, room)
+        finally:
+            os._exit(REFUSED)
+    os.close(announcer)
+    has_entered = os.read(news, 1)
+    os.close(news)
+    if child and not has_entered:
+        os.waitpid(child, 0)
+    return _Guest(child, child, watch_exit(child)) if child and has_entered else None
+
+
+def _start_under_a_keeper(plan: Plan, control: int, port: int, room: int, outsiders: list[int]) -> _Guest:
     reports, reporter = os.pipe()
-    announcements, announcer = os.pipe()
-    watch = disk.Watch(plan.root, plan.scratch)
+    news, announcer = os.pipe()
     keeper = os.fork()
     if keeper == 0:
         try:
             # Not the watch on the host: on macOS that is a kqueue, which a child does not inherit.
-            for descriptor in (control, reports, announcements):
+            for descriptor in (control, reports, news):
                 os.close(descriptor)
-            os.write(reporter, _keep(plan, port, outsiders, isolated, announcer, watch.meter.room))
+            os.write(reporter, _keep(plan, port, room, outsiders, announcer))
         except Exception as error:
             _refuse(error)
             os.write(reporter, b"%d" % REFUSED)
@@ -114,81 +165,79 @@ def _attempt(plan: Plan, port: int, endings: list[int], outsiders: list[int], is
             os._exit(0)
     os.close(reporter)
     os.close(announcer)
-    try:
-        first = int(os.read(announcements, 64) or 0)  # Nothing if the keeper gave up.
-        check_memory_at = time.monotonic() + _SECONDS_BETWEEN_MEMORY_CHECKS
-        while True:
-            pause = min(watch.pause(), max(check_memory_at - time.monotonic(), 0))
-            if ready := select.select([reports, *endings], [], [], pause)[0]:
-                return (reports in ready and os.read(reports, 64)) or b"%d" % -_signal.SIGKILL
-            if report := _check_disk(plan, keeper, first, watch):
-                return report
-            if time.monotonic() >= check_memory_at:
-                check_memory_at = time.monotonic() + _SECONDS_BETWEEN_MEMORY_CHECKS
-                if report := _check_memory(plan, keeper, first):
-                    return report
-    finally:
-        os.close(reports)
-        os.close(announcements)
-        system.kill_all(plan, keeper)
+    first = int(os.read(news, 64) or 0)  # Nothing if the keeper gave up.
+    os.close(news)
+    return _Guest(first, keeper, reports)
 
 
-def _check_memory(plan: Plan, keeper: int, first: int) -> bytes | None:
-    """Kill the worker if the guest holds too much. Gives a report if the whole sandbox has to end."""
-    if not system.is_over_memory(plan, system.guest_processes(plan, keeper, first)):
-        return None
-    if system.is_over_memory(plan, [first]):
-        return OVER_MEMORY
-    kill(_replaceable(plan, keeper, first))
-    return None
-
-
-def _check_disk(plan: Plan, keeper: int, first: int, watch: disk.Watch) -> bytes | None:
-    """Warn or kill a guest that writes with no room left. Gives a report if the whole sandbox has to end."""
-    if not watch.meter.look():
-        return None
-    earlier, watch.present = watch.present, _replaceable(plan, keeper, first)
-    verdict = watch.judge(system.unnamed_bytes(plan, watch.present))
-    if verdict == disk.WARN:
-        kill(list(set(earlier) & set(watch.present)), _NO_ROOM)  # A newer process may be the one that deletes.
-    elif verdict == disk.KILL:
-        writers = _replaceable(plan, keeper, first)
-        kill(writers, _STILL_WRITING)
-        time.sleep(_SECONDS_TO_DIE)
-        kill(list(set(writers) & set(_replaceable(plan, keeper, first))))
-    return DISK_FULL if verdict == disk.END else None
-
-
-def _replaceable(plan: Plan, keeper: int, first: int) -> list[int]:
-    """All but the guest's first process, which runs no model code, and replaces the worker that did."""
-    return [pid for pid in system.guest_processes(plan, keeper, first) if pid != first]
-
-
-def _keep(plan: Plan, port: int, outsiders: list[int], isolated: bool, announcer: int, room: int) -> bytes:
+def _keep(plan: Plan, port: int, room: int, outsiders: list[int], announcer: int) -> bytes:
     os.setsid()
-    if isolated and not system.isolate(plan):
-        return _NO_NAMESPACES
     system.die_with_parent()
-    confinement = system.Confinement(plan, outsiders, isolated)
+    confinement = system.Confinement(plan, outsiders, isolated=False)
     guest = os.fork()
     if guest == 0:
-        try:
-            os.write(announcer, b"%d" % system.own_pid())
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            ceiling = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
-            largest_file = room if ceiling == resource.RLIM_INFINITY else min(room, ceiling)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
-            confinement.enter(port)
-        except Exception as error:
-            _refuse(error)
-        finally:
-            os._exit(REFUSED)
+        _become_guest(confinement, port, room)
+    os.write(announcer, b"%d" % guest)
     confinement.attend()
     while True:
         pid, status = os.wait()
         if pid == guest:
             return b"%d" % os.waitstatus_to_exitcode(status)
+
+
+def _become_guest(confinement: system.Confinement, port: int, room: int) -> None:
+    """It never returns."""
+    try:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ceiling = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+        largest_file = room if ceiling == resource.RLIM_INFINITY else min(room, ceiling)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
+        confinement.enter(port)
+    except Exception as error:
+        _refuse(error)
+    finally:
+        os._exit(REFUSED)
+
+
+def _watch(plan: Plan, guest: _Guest, endings: list[int], watch: disk.Watch) -> bytes:
+    check_memory_at = time.monotonic() + _SECONDS_BETWEEN_MEMORY_CHECKS
+    while True:
+        pause = min(watch.pause(), max(check_memory_at - time.monotonic(), 0))
+        if ready := select.select([guest.ended, *endings], [], [], pause)[0]:
+            return guest.exit_code() if guest.ended in ready else _KILLED
+        if report := _check_disk(plan, guest, watch):
+            return report
+        if time.monotonic() >= check_memory_at:
+            check_memory_at = time.monotonic() + _SECONDS_BETWEEN_MEMORY_CHECKS
+            if report := _check_memory(plan, guest):
+                return report
+
+
+def _check_memory(plan: Plan, guest: _Guest) -> bytes | None:
+    """Kill the worker if the guest holds too much. Gives a report if the whole sandbox has to end."""
+    if not system.is_over_memory(plan, guest.processes(plan)):
+        return None
+    if system.is_over_memory(plan, [guest.first]):
+        return OVER_MEMORY
+    kill(guest.replaceable(plan))
+    return None
+
+
+def _check_disk(plan: Plan, guest: _Guest, watch: disk.Watch) -> bytes | None:
+    """Warn or kill a guest that writes with no room left. Gives a report if the whole sandbox has to end."""
+    if not watch.meter.look():
+        return None
+    earlier, watch.present = watch.present, guest.replaceable(plan)
+    verdict = watch.judge(system.unnamed_bytes(plan, watch.present))
+    if verdict == disk.WARN:
+        kill(list(set(earlier) & set(watch.present)), _NO_ROOM)  # A newer process may be the one that deletes.
+    elif verdict == disk.KILL:
+        writers = guest.replaceable(plan)
+        kill(writers, _STILL_WRITING)
+        time.sleep(_SECONDS_TO_DIE)
+        kill(list(set(writers) & set(guest.replaceable(plan))))
+    return DISK_FULL if verdict == disk.END else None
 
 
 def _refuse(error: Exception) -> None:
