@@ -12,7 +12,7 @@ import pytest
 from sandbox_rlm import COMMON_PACKAGES, Directory, File, SandboxInterpreter
 from sandbox_rlm.packages.commands import Commands
 from tests.packages.wheels import make_wheel
-from tests.support import error_of, run_rlm
+from tests.support import error_of, run_rlm, terminal
 
 
 @pytest.fixture
@@ -136,6 +136,23 @@ def test_with_no_index_the_model_gets_an_error_and_the_user_a_warning(remote, no
         assert all("package index" in error_of(box, "x = 1; import docx") for _ in range(2))
     assert box("x") == 1 and uv_inputs.count("compile") == 1
     assert any(each.levelno == logging.WARNING and "Could not ship docx" in each.message for each in caplog.records)
+
+
+def test_a_conversation_whose_library_cannot_be_fetched_again_loses_nothing(index, alone, monkeypatch, tmp_path):
+    def turn(code, installable=("plain",)):
+        factory = SandboxInterpreter.factory(backend="local", installable=installable)
+        with factory.session(state=tmp_path / "state") as chat, chat() as box:
+            return box(code)
+
+    wheel = make_wheel(index, "plain", "1.0")
+    turn("import plain; kept = 1")
+    with monkeypatch.context() as outage:
+        outage.setenv("SANDBOX_RLM_CACHE", str(tmp_path / "another host's"))
+        wheel.rename(tmp_path / wheel.name)
+        with terminal("uses plain, which could not be sent again. Nothing has been lost"):
+            turn("kept")
+    assert turn("plain.version, kept") == ("1.0", 1)
+    assert turn("'plain' in dir(), kept", installable=[]) == (False, 1)
 
 
 def test_an_empty_list_turns_it_off_but_tables_and_dspy_still_cross(remote):

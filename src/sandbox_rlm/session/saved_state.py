@@ -30,7 +30,6 @@ from ..protocol.state import (
     read_pages,
 )
 from ..protocol.stream import ProtocolError
-from ..telemetry import logger
 from ..transfer import files
 from ..transfer.state_directory import Manifest, StateDirectory
 from ..transfer.uploads import PIECE
@@ -76,8 +75,11 @@ class SavedState:
         self._files.fields.carry_on_from(self.manifest.inputs, self.manifest.last_input)
         try:
             self._packages.ensure_again(self.manifest.packages, until)
-        except ImportError as error:  # the imports and variables that needed them will be named as lost
-            logger.warning("Could not send the conversation's packages again. %s", error)
+        except ImportError as error:  # going on would lose the variables that need them, for good at the next save
+            raise OSError(
+                f"The conversation uses {some_of(self.manifest.packages)}, which could not be sent again. Nothing has "
+                f"been lost. To go on without a library and its variables, take it out of installable. {error}"
+            ) from None
 
     def after_loading(self, body: bytes) -> None:
         """`body` is the result of the step that loaded the variables."""
