@@ -239,26 +239,32 @@ def test_a_saved_program_has_no_secret_of_env_and_reads_each_when_it_runs(tmp_pa
     assert b"from-this-host" not in (tmp_path / "program.pkl").read_bytes()
 
 
+VAULT = "from-the-vault-42"
+
+
 def with_secrets_in_text(how):
+    env = {"VAULT_TOKEN": VAULT, "HEADER": f"Bearer {VAULT}"}
     options = {
-        "env": {"VAULT_TOKEN": "from-the-vault"},
-        "setup": f"found = [{KEY!r}, 'from-the-vault', 'pg://me:p%40ss@db.test/a', 'pg://you:word@db.test/b']",
+        "setup": f"found = [{KEY!r}, {VAULT!r}, 'pg://me:p@$$;word@db.test/a', 'pg://you:swordfish@db.test/b']",
         "packages": ["six", f"lib @ git+https://oauth2:{KEY}@git.test/lib", f"other @ {os.environ['WHEEL_URL']}"],
-        "installable": ("geo @ https://me:literal@files.test/geo-1-py3-none-any.whl",),
+        "installable": (f"geo @ https://{'t' * 20}@files.test/geo-1-py3-none-any.whl?v=1&sig={'s' * 20}",),
     }
-    return SandboxInterpreter.factory(**options) if how == "keyword" else type("Own", (SandboxInterpreter,), options)
+    if how == "keyword":
+        return SandboxInterpreter.factory(env=env, **options)
+    base = type("Base", (SandboxInterpreter,), options)
+    return type("Own", (base,), {"env": env}) if how == "class" else base.factory(env=env)
 
 
-@pytest.mark.parametrize("how", ["keyword", "class"])
+@pytest.mark.parametrize("how", ["keyword", "class", "both"])
 def test_a_saved_program_has_no_secret_of_setup_or_a_packages_url(how, tmp_path, monkeypatch):
     monkeypatch.setenv("GITHUB_TOKEN", KEY)
     monkeypatch.setenv("WHEEL_URL", "https://bot:hunter2@files.test/other-1-py3-none-any.whl")
     factory = with_secrets_in_text(how)
     dspy.RLM("n -> answer", interpreter_factory=factory).save(tmp_path, save_program=True)
-    secrets = f"{KEY}|from-the-vault|p%40ss|you:word|hunter2|me:literal"
+    secrets = f"{KEY}|{VAULT}|;word|swordfish|hunter2|t{{20}}|s{{20}}"
     assert not re.findall(secrets.encode(), (tmp_path / "program.pkl").read_bytes())
     dspy.load(tmp_path, allow_pickle=True)
-    assert "you:word" in factory().setup
+    assert "swordfish" in factory().setup
     monkeypatch.delenv("GITHUB_TOKEN")
     monkeypatch.delenv("WHEEL_URL")
     script = """
@@ -276,19 +282,33 @@ def test_a_saved_program_has_no_secret_of_setup_or_a_packages_url(how, tmp_path,
         print(box.setup, *box.packages, *box.installable, sep="\\n")
     """
     assert run_python(script, tmp_path).splitlines() == [
-        "found = ['github_token', 'vault_token', 'pg://setup_login_db_test@db.test/a', "
-        "'pg://setup_login_db_test_2@db.test/b']",
+        "found = ['github_token', 'vault_token', 'pg://me:setup_password_db_test@db.test/a', "
+        "'pg://you:setup_password_db_test_2@db.test/b']",
         "six",
         "lib @ git+https://oauth2:github_token@git.test/lib",
         "other @ wheel_url",
-        "geo @ https://installable_login_files_test@files.test/geo-1-py3-none-any.whl",
+        "geo @ https://installable_token_files_test@files.test/geo-1-py3-none-any.whl"
+        "?v=1&sig=installable_sig_files_test",
     ]
 
 
-@pytest.mark.parametrize("login", ["{user}:{os.environ['DB_PASS']}", "%s:%s", "$LOGIN", "git"])
-def test_a_place_for_a_login_in_setup_is_saved_as_it_is(login):
-    setup = f'url = "pg://{login}@db.test/a"'
-    assert pickle.loads(pickle.dumps(SandboxInterpreter.factory(setup=setup)))().setup == setup
+@pytest.mark.parametrize(
+    "login", ["{user}:{os.environ['DB_PASS']}", "me:{password}", "%s:%s", "me:$PASS", "git", "data"]
+)
+def test_what_only_looks_like_a_secret_in_setup_is_saved_as_it_is(login, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
+    factory = SandboxInterpreter.factory(setup=f'url = "postgres://{login}@db.test/a?key=1"', packages=["my-postgres"])
+    saved = pickle.dumps(factory)
+    monkeypatch.setenv("DB_PASSWORD", "another")
+    assert (pickle.loads(saved)().setup, pickle.loads(saved)().packages) == (factory().setup, ["my-postgres"])
+
+
+def test_a_weak_password_is_cut_only_where_it_is_a_password(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
+    setup = "url = 'postgres://postgres:postgres@[::1]/postgres'"
+    saved = pickle.dumps(SandboxInterpreter.factory(setup=setup))
+    monkeypatch.setenv("DB_PASSWORD", "new")
+    assert pickle.loads(saved)().setup == setup.replace(":postgres@", ":new@")
 
 
 @pytest.mark.parametrize("how", ["keyword", "class", "mixin"])

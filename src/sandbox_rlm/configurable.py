@@ -113,14 +113,16 @@ class _ClassOption:
 
     def __init__(self, name: str, value: Any, id: str) -> None:
         self._name, self._value, self._id = name, value, id
-        self.env: Mapping[str, Any] = {}  # the class's, whose secrets may be in this option too
+        # By id, the `env` of each class and saved factory that uses this option. Their secrets may be in it too.
+        self.envs: dict[int, Mapping[str, Any]] = {}
         self._by_id[id] = self
 
     def __get__(self, instance: object, owner: type) -> Any:
         return self._value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_class_option, (self._name, keys.option_for_saving(self._name, self._value, self.env), self._id)
+        env = {name: value for each in self.envs.values() for name, value in each.items()}
+        return load_class_option, (self._name, keys.option_for_saving(self._name, self._value, env), self._id)
 
 
 def load_class_option(name: str, value: Any, id: str) -> _ClassOption:
@@ -213,7 +215,7 @@ class Factory(Generic[T]):
     __copy__ = __deepcopy__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _guard_class_options(self._interpreter)
+        _guard_class_options(self._interpreter, self._keywords.get("env"))
         keywords = self._keywords_without_keys()
         env = {**_mapping_or_empty(self._interpreter.env), **_mapping_or_empty(keywords.get("env"))}
         for name in keywords.keys() & keys.OPTIONS_WITH_SECRETS:
@@ -256,14 +258,14 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
     return options
 
 
-def _guard_class_options(cls: type[Configurable]) -> None:
+def _guard_class_options(cls: type[Configurable], factorys_env: object = None) -> None:
     """Keep the secrets of a class and its bases out of pickles. Done at each use, as options may be assigned later."""
     for base in cls.__mro__:
         for name in vars(base).keys() & keys.OPTIONS_WITH_SECRETS:
             if isinstance(value := vars(base)[name], (str, Mapping, list, tuple, set, frozenset)):
                 setattr(base, name, value := _ClassOption(name, value, uuid.uuid4().hex))
             if isinstance(value, _ClassOption):
-                value.env = _mapping_or_empty(getattr(base, "env", None))
+                value.envs |= {id(env): env for env in (cls.env, factorys_env) if env and isinstance(env, Mapping)}
 
 
 def _mapping_or_empty(value: object) -> Mapping[str, Any]:

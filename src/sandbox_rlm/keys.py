@@ -23,8 +23,13 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _LOGIN_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s\"]+@")  # in ssh://git@host, the user is everyone's
-# Source code may have a template there, such as {user}:{password} or $LOGIN. This matches only what a login can hold.
-_LITERAL_LOGIN = re.compile(r"(?<=://)(?!git@)((?:[\w.~:+=!*-]|%[0-9a-fA-F]{2})+)(?=@([\w.-]+))")
+_URL = re.compile(
+    r"""://( (?P<user>[^\s/?:'"]*) (:(?P<password>[^\s/?'"]*))? @ )? (?P<host>[^\s/?:'"]*) (?P<rest>[^\s'"]*)""", re.X
+)
+_PARAMETER = re.compile(r"[?&](?P<name>[\w-]+)=(?P<value>[^&#]*)")
+_is_placeholder = re.compile(r"\{.*\}|\$\{?[A-Z_0-9]+\}?|%(\(\w+\))?s").fullmatch  # for what code fills in later
+_SHORTEST_TOKEN = 16  # a user name or a parameter that is shorter is just that
+_may_occur_by_chance = re.compile(r".{,7}|[a-z_-]{,15}|\d{,15}").fullmatch  # such as the password "postgres"
 _QUERY_IN_URL = re.compile(r"(://[^\s?]*)\?[^\s`'\")]+")
 _SHORTEST_SECRET = 8  # removing shorter values from a text would garble it
 
@@ -60,52 +65,59 @@ class PartlySaved:
     parts: tuple[str | NotSaved, ...]
 
 
-def for_saving(variable: str, value: Any) -> Any:
+def for_saving(variable: str, value: Any, known: Iterable[str] = ()) -> Any:
     """`value`, or `NotSaved` in place of one that is named like a secret or has a secret in it."""
-    is_secret = isinstance(value, str) and value and (_SECRET_NAME.search(variable) or redact(value) != value)
+    is_secret = isinstance(value, str) and value and (_SECRET_NAME.search(variable) or redact(value, known) != value)
     return NotSaved(variable) if is_secret else value
 
 
 def option_for_saving(option: str, value: Any, env: Mapping[str, Any]) -> Any:
     """The value of one of `OPTIONS_WITH_SECRETS`, without its secrets. `env` is the option of that name."""
-    if isinstance(value, Mapping):
-        return {variable: for_saving(variable, each) for variable, each in value.items()}
+    # Where `env` gives a variable another value than the host has, the name stands for the one in `env`.
+    hosts = {name if env.get(name, text) == text else f"HOST_{name}": text for name, text in os.environ.items()}
     variables = {
-        secret: variable
-        for variable, secret in (*os.environ.items(), *env.items())
-        if isinstance(secret, str) and len(secret) >= _SHORTEST_SECRET
-        if _SECRET_NAME.search(variable) or _LOGIN_IN_URL.search(secret)
+        secret: name
+        for name, secret in {**hosts, **env}.items()
+        if isinstance(secret, str) and (_SECRET_NAME.search(name) or _LOGIN_IN_URL.search(secret))
     }
-    logins: dict[str, list[str]] = {}
+    if isinstance(value, Mapping):
+        return {variable: for_saving(variable, each, variables) for variable, each in value.items()}
     if isinstance(value, (list, tuple, set, frozenset)):
-        return [_text_for_saving(each, option, variables, logins) for each in value]
-    return _text_for_saving(value, option, variables, logins)
+        return [_text_for_saving(each, option, variables) for each in value]
+    return _text_for_saving(value, option, variables)
 
 
-def _text_for_saving(text: Any, option: str, variables: dict[str, str], logins: dict[str, list[str]]) -> Any:
-    """`variables` names the variable of each known secret. `logins` collects the other logins, by their host."""
+def _text_for_saving(text: Any, option: str, variables: dict[str, str]) -> Any:
+    """`variables` names the variable of each known secret. One that is found in a URL is added, under a new name."""
     if not isinstance(text, str):
         return text
-    known = [re.escape(secret) for secret in sorted(variables, key=len, reverse=True)]
+    unmistakable = [secret for secret in variables if not _may_occur_by_chance(secret)]
+    cuts = [(*found.span(), "") for secret in unmistakable for found in re.finditer(re.escape(secret), text)]
     parts: list[str | NotSaved] = []
-    for position, piece in enumerate(re.split(f"({'|'.join(known)})", text) if known else [text]):
-        parts += [NotSaved(variables[piece])] if position % 2 else _split_at_logins(piece, option, logins)
-    return text if parts == [text] else PartlySaved(tuple(parts))
+    position = 0
+    for start, end, role in sorted([*cuts, *_secrets_in_urls(text)], key=lambda cut: (cut[0], -cut[1])):
+        if start >= position:  # or it lies in a longer one
+            if (secret := text[start:end]) not in variables:
+                name = re.sub(r"\W+", "_", f"{option} {role}").strip("_").upper()
+                earlier = sum(variable.startswith(name) for variable in variables.values())
+                variables[secret] = f"{name}_{earlier + 1}" if earlier else name
+            parts += text[position:start], NotSaved(variables[secret])
+            position = end
+    return PartlySaved((*parts, text[position:])) if parts else text
 
 
-def _split_at_logins(text: str, option: str, logins: dict[str, list[str]]) -> Iterator[str | NotSaved]:
-    """No variable holds these logins, so each gets a name, such as PACKAGES_LOGIN_GITHUB_COM."""
-    end = 0
-    for match in _LITERAL_LOGIN.finditer(text):
-        login, host = match.groups()
-        name = re.sub(r"\W", "_", f"{option}_login_{host}").upper()
-        if login not in logins.setdefault(name, []):
-            logins[name].append(login)
-        number = logins[name].index(login) + 1
-        yield text[end : match.start()]
-        yield NotSaved(name if number == 1 else f"{name}_{number}")
-        end = match.end()
-    yield text[end:]
+def _secrets_in_urls(text: str) -> Iterator[tuple[int, int, str]]:
+    """Where each begins and ends, and words to name it by, such as "password db.example.com"."""
+    for url in _URL.finditer(text):
+        found = [("password", url.span("password"))] if url["password"] else []
+        found += [("token", url.span("user"))] if len(url["user"] or "") >= _SHORTEST_TOKEN else []
+        for parameter in _PARAMETER.finditer(text, *url.span("rest")):
+            is_secret = _SECRET_NAME.search(name := parameter["name"]) or name.lower().endswith(("sig", "signature"))
+            if is_secret and len(parameter["value"]) >= _SHORTEST_TOKEN:
+                found.append((name, parameter.span("value")))
+        for role, (start, end) in found:
+            if not _is_placeholder(text[start:end]):
+                yield start, end, f"{role} {url['host']}"
 
 
 def from_environment(variable: str) -> str:

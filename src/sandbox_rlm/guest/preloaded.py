@@ -31,11 +31,9 @@ LIBRARIES = {
     "matplotlib": "matplotlib.pyplot matplotlib.backends.backend_agg",
 }
 
-# What they also read as they load, and the parent cannot see them read: variables that begin so, and these files.
-_SETTINGS_PREFIXES = ("NPY_", "NUMPY_", "TQDM_")
-_SETTINGS_FILES = {
-    "matplotlib": "matplotlibrc ~/.config/matplotlib ~/.fonts ~/.local/share/fonts",
-}
+# By package, what it also reads as it loads, unseen by the parent: variables that begin so, and these files.
+_SETTINGS_PREFIXES = {"numpy": ("NPY_", "NUMPY_"), "tqdm": ("TQDM_",)}
+_SETTINGS_FILES = {"matplotlib": "matplotlibrc ~/.config/matplotlib ~/.fonts ~/.local/share/fonts"}
 # For each kind of BLAS that numpy comes with: the function that sets its threads, and its own variable for that.
 _BLAS_THREADS = {
     "scipy_openblas_set_num_threads64_": "OPENBLAS_NUM_THREADS",
@@ -104,8 +102,9 @@ class _Finder:
     def _is_current(self, package: str) -> bool:
         """Whether importing it would give what the parent has."""
         found, changed = self._found[package], self._changed_variables()
+        prefixes = tuple(prefix for name in found for prefix in _SETTINGS_PREFIXES.get(name, ()))
         return (
-            not any(name.startswith(_SETTINGS_PREFIXES) for name in changed)
+            not any(name.startswith(prefixes) for name in changed)
             and all(changed.isdisjoint(self._variables[library]) for library in found.keys() & self._variables)
             and not any(os.path.exists(os.path.expanduser(path)) for path in _SETTINGS_FILES.get(package, "").split())
             and all(_origin(name) == file for name, file in found.items())

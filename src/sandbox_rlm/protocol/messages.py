@@ -117,7 +117,7 @@ class Done(NamedTuple):
     outcome: str  # printed, value, submitted, raised, syntax, or "not run" if the step could not be set up
     text: str
     outputs: int | None  # a fingerprint of outputs/; None if it is empty
-    uncompiled: list[str] | None = None  # the modules that a local guest found no bytecode for
+    uncompiled: list[str] | None = None  # the modules that the guest found no bytecode for
     altered_inputs: list[str] | None = None  # assigned or changed by the step
     lacking_inputs: dict[str, str] | None = None  # why each was left unbound: "memory", "gone" or an error
     checkpoint: bool = False  # the variables were to be saved

@@ -124,7 +124,7 @@ class _EngineBackend(ContainerBackend):
                 raise BackendError(f"The image that prepare() made, {spec.snapshot}, has been deleted.") from None
             await _pull(self._program, container.image)
             await container.start(command, spec.lease)
-        container.borrow_bytecode(["run", *self._options(replace(spec, network=False, tags={})), "--", container.image])
+        await container.borrow_bytecode(self._options(replace(spec, network=False, tags={})))
 
     def _options(self, spec: Spec) -> list[str]:
         options = [
@@ -249,11 +249,11 @@ class _Container(ContainerSandbox):
             self.layer_directory = None
         self._uncompiled = standard_library if proof == "usable" and standard_library != "compiled" else None
 
-    def borrow_bytecode(self, run: Sequence[str]) -> None:
-        """`run` are the arguments that start another container of its image."""
+    async def borrow_bytecode(self, options: Sequence[str]) -> None:
+        """`options` are for another container of its image, which may be needed to compile it."""
         if self._on_host and self._uncompiled:
-            image = self.image, self._uncompiled
-            if name := bytecode.lend(self._program, run, image, self._on_host / "layers"):
+            run, image = ["run", *options, "--", self.image], (self.image, self._uncompiled)
+            if name := await asyncio.to_thread(bytecode.lend, self._program, run, image, self._on_host / "layers"):
                 self._env[BYTECODE_VARIABLE] = f"{_LAYERS}/{name}"
 
     async def upload(self, path: str, data: bytes) -> None:

@@ -88,7 +88,10 @@ class Confinement:
 
 
 def kill_all(plan: Plan, child: int) -> None:
-    """Kill until no child is left. Orphans become our children, so that means no descendant is."""
+    """Kill until no child is left. Orphans become our children, so that means no descendant is.
+
+    Only macOS needs the arguments.
+    """
     try:
         while True:
             kill(_descendants())

@@ -1,6 +1,6 @@
 """The warm parent: a Python that has done a guest's imports, and forks a supervisor for each new sandbox.
 
-    host -> parent -> supervisor -> keeper -> guest
+    host -> parent -> supervisor -> guest
 
 Theory of operation. From the supervisor down, a warm start is a cold one: the same code confines the guest and proves
 it. Only the last act differs. In place of `exec`, `WarmStart.execute` resets what an `exec` would have reset, and runs

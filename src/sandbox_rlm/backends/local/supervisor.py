@@ -138,6 +138,10 @@ def _start_in_namespaces(plan: Plan, control: int, port: int, room: int) -> _Gue
             namespaces.enter(plan, user, group)
             os.write(announcer, b".")
             _become_guest(system.Confinement(plan, [], isolated=True), port, room)
+        except Exception as error:
+            if not isinstance(error, OSError):  # A fault of ours must not pass for the kernel's refusal.
+                _refuse(error)
+                os.write(announcer, b".")
         finally:
             os._exit(REFUSED)
     os.close(announcer)
