@@ -19,7 +19,7 @@ from sandbox_rlm import Directory, SandboxInterpreter
 from tests.benchmarks.calls import PLAIN, WITH_BOTH
 from tests.support import Scripted, run_python, run_rlm
 
-WARM_UP, ROUNDS = 3, 9
+WARM_UP, ROUNDS, PLAIN_ROUNDS = 3, 9, 61  # a short call varies more
 FIGURE = "import io, matplotlib.pyplot as plt\nplt.plot(numbers)\nplt.savefig(io.BytesIO())"
 WITH_FIGURE = [FIGURE, *PLAIN[1:]]
 
@@ -55,9 +55,8 @@ def row(name, steps, most, measure=call, before=None):
     if peer_alone:
         a, b = memory(ours, steps), peer_alone
     else:
-        samples = [
-            [measure(factory, steps) for factory in (ours, peer)] for _ in range(ROUNDS if measure is call else 1)
-        ]
+        rounds = PLAIN_ROUNDS if steps is PLAIN else ROUNDS if measure is call else 1
+        samples = [[measure(factory, steps) for factory in (ours, peer)] for _ in range(rounds)]
         a, b = map(statistics.median, zip(*samples, strict=True))
     verdict = f"{most:g}: {'met' if a / b <= most else 'MISSED'}" if most else "None"
     firsts = "{:.0f} / {:.0f}".format(*first) if measure is call and not before else ""
