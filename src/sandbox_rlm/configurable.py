@@ -260,12 +260,12 @@ def _read_options(source: Configurable | type[Configurable], keywords: Mapping[s
 
 def _guard_class_options(cls: type[Configurable], factorys_env: object = None) -> None:
     """Keep the secrets of a class and its bases out of pickles. Done at each use, as options may be assigned later."""
-    for base in cls.__mro__:
+    for base in set(cls.__mro__) - {OptionAttributes}:  # which has only the defaults
         for name in vars(base).keys() & keys.OPTIONS_WITH_SECRETS:
             if isinstance(value := vars(base)[name], (str, Mapping, list, tuple, set, frozenset)):
                 setattr(base, name, value := _ClassOption(name, value, uuid.uuid4().hex))
             if isinstance(value, _ClassOption):
-                value.envs |= {id(env): env for env in (cls.env, factorys_env) if env and isinstance(env, Mapping)}
+                value.envs |= {id(env): env for env in (cls.env, factorys_env) if isinstance(env, Mapping)}
 
 
 def _mapping_or_empty(value: object) -> Mapping[str, Any]:
