@@ -24,7 +24,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from ...protocol.limits import MAX_CHECKPOINT, MiB
+from ...protocol.limits import MAX_CHECKPOINT, KiB, MiB
 from ...values import named_tuples
 from ...values.plain import is_a, is_table
 from ..memory import Gauge
@@ -32,6 +32,8 @@ from . import dspy_internals
 
 _PREFIX = "checkpoint-"
 _SHORT_SAVE = 2 * MiB
+_SMALLEST_BUDGET = 256 * KiB
+_MEMORY_LEFT_FREE = 32 * MiB  # a container's kernel memory and code count towards its cap, but not in the gauge
 # What these packages define is data, which means the same in another process.
 _PLAIN_PACKAGES = frozenset({
     "builtins", "array", "collections", "copyreg", "datetime", "decimal", "fractions", "pathlib", "re", "uuid",
@@ -188,8 +190,8 @@ class Checkpoint:
         self._latest = step
 
     def _write_what_fits(self, file: IO[bytes], values: dict[str, Any]) -> None:
-        # Pickling many small objects needs several times their pickled size in memory.
-        budget = min(MAX_CHECKPOINT, max(self._gauge.room(os.getpid()) / 16, MiB))
+        # Pickling many small objects needs up to about 16 times their pickled size in memory.
+        budget = min(MAX_CHECKPOINT, max((self._gauge.room(os.getpid()) - _MEMORY_LEFT_FREE) / 16, _SMALLEST_BUDGET))
         self._refused = {name: about for name, about in self._refused.items() if name in values}
         suspects = {name for name, value in values.items() if name in self._refused or _length(value) > budget}
         values = {
