@@ -34,7 +34,7 @@ _SECRET_SETTING = re.compile(rb"(?im)^[ \t]*(extraheader|helper|[\w-]*(token|pas
 
 
 def is_named_as_credential(path: Path) -> bool:
-    *_, parent, name = "", "", *(part.lower() for part in path.parts[-2:])
+    parent, name = path.parent.name.lower(), path.name.lower()
     # A wildcard must not reach from a folder's name into the name of what it holds.
     in_known_folder = _is_credential(f"{parent}/{name}") and not _is_credential(f"{parent}/_")
     return bool(_is_credential(name) or in_known_folder) and not _is_example(name)

@@ -20,10 +20,11 @@ class Cell:
     def __init__(self, code: str, filename: str, tools: Collection[str]) -> None:
         self._source = Source(filename, code)
         tree = ast.parse(code, filename)
-        self.imports = [node for node in _statements(tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
+        statements = _statements(tree)
+        self.imports = [node for node in statements if isinstance(node, (ast.Import, ast.ImportFrom))]
         if "await" in code:
             _let_tools_be_awaited(tree, tools)
-        _let_submit_through(tree)
+        _let_submit_through(statements)
         self._parts = _compile(tree, filename)
         self._source.keep_for(self._parts)
         self.awaits = any(part.co_flags & _CO_COROUTINE for part in self._parts)
@@ -78,9 +79,9 @@ def _statements(tree: ast.Module) -> list[ast.AST]:
     return found
 
 
-def _let_submit_through(tree: ast.Module) -> None:
+def _let_submit_through(statements: list[ast.AST]) -> None:
     """Begin every catch-all handler with a check, so that a retry loop cannot carry on past SUBMIT."""
-    for node in _statements(tree):
+    for node in statements:
         if isinstance(node, ast.ExceptHandler) and (node.type is None or "BaseException" in ast.dump(node.type)):
             check = ast.Expr(ast.Call(ast.Name(STOP_IF_SUBMITTED, ast.Load()), [], []))
             node.body.insert(0, ast.fix_missing_locations(ast.copy_location(check, node)))
